@@ -1,0 +1,3 @@
+from coldbelief.cli import main
+
+main()

@@ -1,0 +1,103 @@
+"""Copies of one logical graph laid on a chip: programming them, and reading them back."""
+
+from typing import NamedTuple
+
+import numpy as np
+from scipy import sparse
+
+from coldbelief.annealing.topology import WorkingGraph, count_components
+from coldbelief.models import Ising
+
+Copy = list[list[int]]
+"""For each logical spin, the positions of its chain's qubits in the working graph."""
+
+
+class Program(NamedTuple):
+    """Physical coefficients in a layout's order, and the sign by which each qubit was gauged."""
+
+    biases: np.ndarray
+    couplings: np.ndarray
+    gauge: np.ndarray
+
+
+class Layout:
+    """Raises `ValueError` unless the copies are disjoint minor embeddings of the problem's graph."""
+
+    def __init__(self, graph: WorkingGraph, copies: list[Copy], problem: Ising) -> None:
+        self.copies, self.n_copies, self.n_spins = copies, len(copies), len(problem.biases)
+        if not copies or any(len(copy) != self.n_spins for copy in copies):
+            raise ValueError("a copy has the wrong number of chains")
+        self.lengths = np.array([len(chain) for copy in copies for chain in copy])
+        positions = np.array([qubit for copy in copies for chain in copy for qubit in chain], int)
+        if len(set(positions.tolist()) & set(range(len(graph.labels)))) < len(positions) or not self.lengths.all():
+            raise ValueError("chains overlap, are empty or use a qubit that the chip lacks")
+        self.labels = [graph.labels[position] for position in positions]
+        self._chain = np.repeat(np.arange(len(self.lengths)), self.lengths)
+        self._spin = self._chain % self.n_spins
+        self._members = sparse.csr_array((np.ones(len(positions), np.int16), (self._chain, np.arange(len(positions)))))
+
+        index = np.full(len(graph.labels), -1)
+        index[positions] = np.arange(len(positions))
+        first, second = index[graph.edges][(index[graph.edges] >= 0).all(axis=1)].T
+        in_chain = self._chain[first] == self._chain[second]
+        if count_components(len(positions), first[in_chain], second[in_chain]) != len(self.lengths):
+            raise ValueError("a chain is not connected")
+
+        copy = self._chain // self.n_spins
+        edge = self._logical_edges(problem, first, second)
+        carries = (edge >= 0) & (copy[first] == copy[second])
+        self._edge = edge[carries]
+        carried = copy[first[carries]] * len(problem.couplings) + self._edge
+        counts = np.bincount(carried, minlength=self.n_copies * len(problem.couplings))
+        if not counts.all():
+            raise ValueError("two chains that must be coupled do not touch")
+        self._share = 1 / counts[carried]
+        self.first = np.r_[first[carries], first[in_chain]]
+        self.second = np.r_[second[carries], second[in_chain]]
+
+    def _logical_edges(self, problem: Ising, first: np.ndarray, second: np.ndarray) -> np.ndarray:
+        """The logical edge that each coupler could carry, or -1."""
+        if not len(first):
+            return first
+        numbers = np.arange(1, len(problem.couplings) + 1)
+        table = sparse.csr_array((numbers, (problem.first, problem.second)), shape=(self.n_spins,) * 2)
+        return (table + table.T)[self._spin[first], self._spin[second]] - 1
+
+    def spread(self, problem: Ising) -> tuple[np.ndarray, np.ndarray]:
+        """Each bias divided along its chain, and each coupling over the couplers between its two chains."""
+        return problem.biases[self._spin] / self.lengths[self._chain], problem.couplings[self._edge] * self._share
+
+    def largest_scale(self, problem: Ising, chain_strength: float, limits: tuple[float, float, float]) -> float:
+        """The most that the problem can be scaled by and stay within the limits, with chains mostly whole."""
+        biases, couplings = self.spread(problem)
+        h_limit, j_limit, sum_limit = limits
+        needs = [np.abs(biases).max() / h_limit, np.abs(couplings).max(initial=0) / j_limit]
+        n_carriers = len(couplings)
+        room = sum_limit - chain_strength * self._per_qubit(slice(n_carriers, None), None)
+        needs.append((self._per_qubit(slice(n_carriers), np.abs(couplings)) / room).max())
+        if self.lengths.max() > 1:
+            # The typical pull on a chain from neighbours of random sign should not exceed its strength.
+            needs.append(np.sqrt(2 * np.square(problem.couplings).sum() / self.n_spins) / chain_strength)
+        return 1 / max(*needs, 1e-12)
+
+    def _per_qubit(self, couplers: slice, values: np.ndarray | None) -> np.ndarray:
+        first, second = (np.bincount(end[couplers], values, len(self.labels)) for end in (self.first, self.second))
+        return first + second
+
+    def program(self, problem: Ising, scale: float, chain_strength: float, rng: np.random.Generator) -> Program:
+        """Every qubit gets its own random gauge, so each copy is programmed under a different one."""
+        biases, couplings = self.spread(problem)
+        couplings = np.concatenate([couplings * scale, np.full(len(self.first) - len(couplings), -chain_strength)])
+        gauge = rng.integers(2, size=len(biases), dtype=np.int8) * 2 - 1
+        return Program(biases * scale * gauge, couplings * (gauge[self.first] * gauge[self.second]), gauge)
+
+    def read_out(self, spins: np.ndarray, gauge: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, float]:
+        """Logical bits of shape (reads x copies, spins), and the share of broken chains.
+
+        ``spins`` has shape (reads, qubits). Chains vote, and a fair coin settles ties.
+        """
+        votes = (self._members @ np.ascontiguousarray((spins * gauge).T, np.int16)).T
+        bits = votes > 0
+        tied = votes == 0
+        bits[tied] = rng.random(np.count_nonzero(tied)) < 0.5
+        return bits.reshape(-1, self.n_spins).view(np.uint8), float(np.mean(np.abs(votes) != self.lengths))

@@ -1,0 +1,77 @@
+"""The three families of chip graph, and a chip's working graph as arrays."""
+
+import hashlib
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache, cached_property
+from typing import Any
+
+import dwave.graphs
+import networkx as nx
+import numpy as np
+from scipy import sparse
+
+_FAMILIES = ("chimera", "pegasus", "zephyr")
+
+
+@cache
+def perfect_graph(family: str, *shape: int) -> nx.Graph:
+    """Shared between callers: do not change it."""
+    return getattr(dwave.graphs, f"{family}_graph")(*shape, data=False)
+
+
+class WorkingGraph:
+    """The qubits and couplers of one chip. Qubits are referred to by their position in ``labels``."""
+
+    def __init__(self, nodes: Sequence[Any], edges: Sequence[tuple[Any, Any]], topology: dict | None) -> None:
+        self.labels = list(nodes)
+        self.position = {label: index for index, label in enumerate(self.labels)}
+        self.edges = np.array([(self.position[u], self.position[v]) for u, v in edges], int).reshape(-1, 2)
+        known = topology is not None and topology.get("type") in _FAMILIES
+        self.family: str | None = topology["type"] if topology and known else None
+        self.shape: tuple[int, ...] = tuple(topology["shape"]) if topology and known else ()
+
+    @cached_property
+    def identity(self) -> str:
+        """Changes whenever a qubit or coupler does, even if the solver keeps its name."""
+        description = repr((self.family, self.shape, self.labels)).encode() + self.edges.tobytes()
+        return hashlib.sha256(description).hexdigest()[:16]
+
+    @cached_property
+    def _adjacency(self) -> np.ndarray:
+        """One bit for each pair of qubits."""
+        first, second = np.r_[self.edges, self.edges[:, ::-1]].T
+        bits = np.zeros((len(self.labels), len(self.labels) // 8 + 1), np.uint8)
+        np.bitwise_or.at(bits, (first, second >> 3), (1 << (second & 7)).astype(np.uint8))
+        return bits
+
+    def joined(self, first: np.ndarray, second: np.ndarray) -> np.ndarray:
+        """Whether each pair of qubits has a working coupler."""
+        return (self._adjacency[first, second >> 3] >> (second & 7) & 1).astype(bool)
+
+    def to_networkx(self) -> nx.Graph:
+        """With the attributes that minorminer and dwave.graphs need, where the family is known."""
+        graph = nx.Graph()
+        if self.family:
+            graph.graph.update(perfect_graph(self.family, *self.shape).graph)
+        graph.add_nodes_from(self.labels)
+        graph.add_edges_from((self.labels[u], self.labels[v]) for u, v in self.edges.tolist())
+        return graph
+
+    def windows(self) -> Iterator[tuple[nx.Graph, Callable[[], Iterator[Callable[[int], int]]]]]:
+        """Ever larger perfect graphs of the chip's family, each with the ways to lay it on the chip."""
+        assert self.family
+        whole = perfect_graph(self.family, *self.shape)
+        mappings = getattr(dwave.graphs, f"{self.family}_sublattice_mappings")
+        for size in range(2 if self.family == "pegasus" else 1, self.shape[0] + 1):
+            shape = (size, min(size, self.shape[1]), *self.shape[2:]) if self._has_columns else (size, *self.shape[1:])
+            window = perfect_graph(self.family, *shape)
+            yield window, lambda window=window: mappings(window, whole)  # type: ignore[misc]
+
+    @property
+    def _has_columns(self) -> bool:
+        return self.family == "chimera" and len(self.shape) > 1
+
+
+def count_components(n_nodes: int, first: np.ndarray, second: np.ndarray) -> int:
+    matrix = sparse.coo_array((np.ones(len(first)), (first, second)), shape=(n_nodes, n_nodes))
+    return int(sparse.csgraph.connected_components(matrix, directed=False)[0])

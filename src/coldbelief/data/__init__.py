@@ -1,0 +1,1 @@
+"""Files to labelled inputs, and their division into training, validation and test rows."""

@@ -1,0 +1,105 @@
+"""Images in ``.npz`` files, read one at a time."""
+
+import shutil
+import tempfile
+import threading
+import weakref
+import zipfile
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from pathlib import Path
+from typing import IO, Any, Literal
+
+import numpy as np
+import pandas as pd
+
+from coldbelief.data.columns import listed
+from coldbelief.data.images import MAX_PIXELS
+from coldbelief.errors import InputError
+
+MAX_IMAGES = 10_000_000
+_IMAGES = "images.npy"
+
+
+@contextmanager
+def _archive(path: Path) -> Iterator[zipfile.ZipFile]:
+    try:
+        with zipfile.ZipFile(path) as archive:
+            yield archive
+    except InputError:
+        raise
+    except (OSError, ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
+        raise InputError(f"{path} cannot be read as an .npz file: {error}.") from error
+
+
+def _header(file: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype]:
+    old = np.lib.format.read_magic(file) == (1, 0)
+    return (np.lib.format.read_array_header_1_0 if old else np.lib.format.read_array_header_2_0)(file)
+
+
+class ArchivedImages:
+    """The ``images`` array, unpacked to a temporary file on first use."""
+
+    def __init__(self, path: Path) -> None:
+        self.path, self._lock = path, threading.Lock()
+        with _archive(path) as archive:
+            if _IMAGES not in archive.namelist():
+                names = [Path(name).stem for name in archive.namelist()]
+                raise InputError(f"{path} has no array named 'images'. It has: {listed(names)}.")
+            with archive.open(_IMAGES) as file:
+                self._shape, fortran, self._dtype = _header(file)
+                self._offset = file.tell()
+            n_bytes = archive.getinfo(_IMAGES).file_size - self._offset
+        self._order: Literal["C", "F"] = "F" if fortran else "C"
+        if len(self._shape) not in (3, 4) or not all(self._shape) or self._dtype.kind not in "buif":
+            raise InputError(
+                f"{path}: 'images' has shape {self._shape} and type {self._dtype}; expected numbers of shape "
+                "(images, height, width), or with channels."
+            )
+        if len(self) > MAX_IMAGES or np.prod(self._shape[1:], dtype=float) > 3 * MAX_PIXELS:
+            raise InputError(f"{path} is over the limit of {MAX_IMAGES:,} images of {MAX_PIXELS:,} pixels each.")
+        if n_bytes < np.prod(self._shape, dtype=float) * self._dtype.itemsize:
+            raise InputError(f"{path} is damaged: 'images' is shorter than its shape, {self._shape}.")
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.path,)
+
+    @cached_property
+    def _unpacked(self) -> IO[bytes]:
+        file = tempfile.TemporaryFile()  # noqa: SIM115
+        weakref.finalize(self, file.close)
+        with _archive(self.path) as archive, archive.open(_IMAGES) as packed:
+            shutil.copyfileobj(packed, file)
+        file.flush()
+        return file
+
+    def __len__(self) -> int:
+        return self._shape[0]
+
+    def __getitem__(self, index: int) -> np.ndarray:
+        # Mapped anew each time: pages of a lasting map would count towards the process's memory.
+        with self._lock:
+            mapped = np.memmap(self._unpacked, self._dtype, "r", self._offset, self._shape, self._order)
+        return np.array(mapped[index])
+
+    def describe(self, index: int) -> str:
+        return f"{self.path}[{index}]"
+
+    def table(self) -> pd.DataFrame:
+        """The archive's other arrays that have a value for each image, as text."""
+        columns = {}
+        with _archive(self.path) as archive:
+            for member in sorted(set(archive.namelist()) - {_IMAGES}):
+                name = Path(member).stem
+                with archive.open(member) as file:
+                    shape, _, dtype = _header(file)
+                    file.seek(0)
+                    if shape in ((len(self),), (len(self), 1)) and not dtype.hasobject:
+                        columns[name] = np.char.strip(np.lib.format.read_array(file).ravel().astype(str))
+                    elif dtype.hasobject:
+                        raise InputError(f"{self.path}: {name!r} is a pickle, which is never loaded. Save it with astype(str).")
+                    elif name in ("label", "group", "fold"):
+                        raise InputError(f"{self.path} has {len(self)} images, but {name!r} has shape {shape}.")
+        return pd.DataFrame(columns, pd.RangeIndex(len(self), name="image"), dtype=object)

@@ -1,0 +1,115 @@
+"""Which column of a table means what, and its cells in one spelling."""
+
+import re
+import unicodedata
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import pandas as pd
+
+from coldbelief.data.tables import plain
+from coldbelief.errors import InputError
+
+PATH_NAMES = ("path", "filepath", "imagepath", "filename", "file", "image")
+LABEL_NAMES = ("label", "class")
+MISSING = frozenset({"", "na", "n/a", "#n/a", "nan", "null", "<na>"})
+SPLIT_NAMES = {
+    **dict.fromkeys(["train", "training"], "train"),
+    **dict.fromkeys(["val", "valid", "validation"], "validation"),
+    **dict.fromkeys(["test", "testing"], "test"),
+}
+
+_PERSON = "(patient|case|subject|participant)"
+_IDENTIFIER = "(id|identifier|uid|uuid|no|nr|num|number|code|barcode|name)"
+_GROUP_NAME = re.compile(f"group(id)?|(id)?{_PERSON}s?|.*{_PERSON}(submitter)?{_IDENTIFIER}")
+
+
+def find_column(source: Path, table: pd.DataFrame, asked: str | None, usual: Sequence[str] = ()) -> str | None:
+    """The column that was asked for, which must exist; otherwise the first of the usual names, if any."""
+    if asked in table.columns:
+        return asked
+    for name in [asked] if asked else usual:
+        matches = [column for column in table.columns if plain(column) == plain(name)]
+        if len(matches) > 1:
+            raise InputError(f"{source} has more than one {name!r} column: {listed(matches)}.")
+        if matches:
+            return matches[0]
+    if asked:
+        raise InputError(f"{source} has no column {asked!r}. Its columns are: {listed(table.columns)}.")
+    return None
+
+
+def group_like(table: pd.DataFrame) -> list[str]:
+    return [column for column in table.columns if _GROUP_NAME.fullmatch(plain(column))]
+
+
+def find_group_column(source: Path, table: pd.DataFrame, asked: str | None) -> str | None:
+    """Several patient, case or subject columns are fine if they all divide the rows alike."""
+    if asked:
+        return None if asked == "none" else find_column(source, table, asked)
+    candidates = group_like(table)
+    if len({pd.factorize(table[column])[0].tobytes() for column in candidates}) > 1:
+        raise InputError(
+            f"{source} is ambiguous: {listed(candidates)} could each be the group, and they divide the rows "
+            "differently. Choose the one that stands for the patient with --group."
+        )
+    return candidates[0] if candidates else None
+
+
+def listed(names: Sequence[str] | pd.Index, most: int = 12) -> str:
+    return ", ".join(repr(name) for name in names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
+
+
+def refuse_rows(source: Path, cells: pd.Series, bad: pd.Series, problem: str) -> None:
+    if bad.any():
+        line = bad.idxmax()
+        more = f" So do {bad.sum() - 1} more." if bad.sum() > 1 else ""
+        where = f"{cells.index.name or 'line'} {line}"
+        raise InputError(f"{source}, {where}: {cells.name!r} holds {cells[line]!r}, which {problem}.{more}")
+
+
+def filled(source: Path, cells: pd.Series) -> pd.Series:
+    refuse_rows(source, cells, cells.str.casefold().isin(MISSING), "is a missing value")
+    return cells
+
+
+def spelling_key(text: str) -> str:
+    """Equal for texts that differ only in case, spacing, Unicode form or a whole number's ``.0``."""
+    return re.sub(r"^(-?\d+)[.,]0$", r"\1", " ".join(unicodedata.normalize("NFC", text).casefold().split()))
+
+
+def one_spelling(cells: pd.Series) -> pd.Series:
+    """Each text in the commonest of its spellings."""
+    commonest: dict[str, str] = {}
+    counts = cells.value_counts()
+    for text, _ in sorted(counts.items(), key=lambda item: (-item[1], str(item[0]).swapcase())):
+        key = spelling_key(str(text))
+        commonest.setdefault(key, key if re.fullmatch(r"-?\d+", key) else str(text))
+    return cells.map({text: commonest[spelling_key(text)] for text in counts.index})
+
+
+def read_folds(source: Path, cells: pd.Series) -> pd.Series:
+    numbers = cells.map(spelling_key).str.extract(r"^(?:fold[ _-]?)?(\d{1,9})$", expand=False)
+    refuse_rows(source, cells, numbers.isna(), "is not a fold's number")
+    return numbers.astype(int)
+
+
+def read_splits(source: Path, cells: pd.Series) -> pd.Series:
+    names = cells.str.casefold().map(SPLIT_NAMES)
+    refuse_rows(source, cells, names.isna(), "is not train, validation or test")
+    return names
+
+
+def read_magnifications(source: Path, cells: pd.Series) -> pd.Series:
+    def spell(text: str) -> str:
+        number = re.fullmatch(r"[x\u00d7]? ?(\d+(?:[.,]\d+)?) ?[x\u00d7]?", text)
+        return f"{float(number[1].replace(',', '.')):g}x" if number else "unknown" if text in MISSING else text
+
+    return cells.str.casefold().map(spell)
+
+
+OPTIONAL: dict[str, tuple[tuple[str, ...], Callable[[Path, pd.Series], pd.Series]]] = {
+    "fold": (("fold",), read_folds),
+    "split": (("split",), read_splits),
+    "magnification": (("magnification", "mag"), read_magnifications),
+}

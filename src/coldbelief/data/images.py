@@ -1,0 +1,78 @@
+"""Image files, decoded one at a time."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+from PIL import Image, ImageOps
+
+from coldbelief.errors import UnreadableImageError
+
+MAX_PIXELS = 64_000_000
+# Pillow knows many more, some by running other programs.
+_FORMATS = ("JPEG", "PNG", "TIFF", "BMP", "WEBP", "GIF", "PPM", "JPEG2000")
+SUFFIXES = frozenset(
+    {".jpg", ".jpeg", ".jfif", ".png", ".tif", ".tiff", ".bmp", ".webp", ".gif", ".pgm", ".ppm", ".jp2"}
+)
+
+
+def read_image(path: Path) -> np.ndarray:
+    """Upright grey or RGB pixels, with transparency on white. Sixteen-bit grey keeps its depth."""
+    try:
+        with Image.open(path, formats=_FORMATS) as image:
+            if image.width * image.height > MAX_PIXELS:
+                raise ValueError(f"it has {image.width} x {image.height} pixels; the limit is {MAX_PIXELS:,}")
+            # A camera's JPEG may carry a preview as a second frame.
+            if image.format != "MPO" and getattr(image, "n_frames", 1) > 1:
+                raise ValueError("it has several pages; save each as a file of its own")
+            ImageOps.exif_transpose(image, in_place=True)
+            return _pixels(image)
+    except FileNotFoundError as error:
+        raise UnreadableImageError(f"{path} does not exist.") from error
+    except Image.UnidentifiedImageError as error:
+        raise UnreadableImageError(f"{path} is damaged, or is not an image.") from error
+    except (OSError, ValueError, SyntaxError, EOFError, TypeError, Image.DecompressionBombError) as error:
+        raise UnreadableImageError(f"{path} cannot be read: {error}.") from error
+
+
+def _pixels(image: Image.Image) -> np.ndarray:
+    if image.mode.startswith(("I", "F")):
+        pixels = np.asarray(image)
+        if not np.isfinite(pixels).all():
+            raise ValueError("it contains NaN or infinity")
+        is_sixteen_bit = image.mode == "I" and pixels.min() >= 0 and pixels.max() < 2**16
+        return pixels.astype(np.uint16) if is_sixteen_bit else pixels
+    mode = "L" if image.mode in ("1", "L", "LA") else "RGB"
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return np.asarray(image if image.mode == mode else image.convert(mode))
+
+
+class ImageFiles:
+    def __init__(self, paths: Sequence[Path]) -> None:
+        self.paths = paths
+
+    def __len__(self) -> int:
+        return len(self.paths)
+
+    def __getitem__(self, index: int) -> np.ndarray:
+        return read_image(self.paths[index])
+
+    def describe(self, index: int) -> str:
+        return str(self.paths[index])
+
+
+def is_hidden(name: str) -> bool:
+    return name.startswith(".") or name == "__MACOSX"
+
+
+def find_images(folder: Path) -> list[Path]:
+    """Every image below a folder, in a fixed order. Links are followed, except back into themselves."""
+    found = []
+    for parent, folders, files in os.walk(folder, followlinks=True):
+        real = Path(parent).resolve()
+        visible = (name for name in folders if not is_hidden(name))
+        folders[:] = [name for name in visible if not real.is_relative_to((real / name).resolve())]
+        found += [Path(parent, name) for name in files if not is_hidden(name) and Path(name).suffix.lower() in SUFFIXES]
+    return sorted(found)

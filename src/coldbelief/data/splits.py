@@ -1,0 +1,132 @@
+"""Dividing rows so that a group stays on one side, and each side gets its share of every stratum."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+import pandas as pd
+
+from coldbelief.data.columns import listed
+from coldbelief.data.dataset import Dataset
+from coldbelief.errors import InputError
+from coldbelief.grouping import deal
+
+PAPER_SHARES = (0.5, 0.25, 0.25)
+# Of what is left when the test rows are given.
+VALIDATION_SHARE = 0.125
+MIN_GROUPS = 3
+MAX_CLASSES = 100
+_PARTS = np.array(["train", "validation", "test", "unlabelled"])
+
+
+@dataclass(frozen=True)
+class Split:
+    """``part`` names each row's side: train, validation, test, or unlabelled (for pre-training only)."""
+
+    part: np.ndarray
+    description: str
+
+    def rows(self, part: str) -> np.ndarray:
+        return np.flatnonzero(self.part == part)
+
+
+def check_trainable(data: Dataset) -> None:
+    sizes = data.rows.groupby("label")["group"].nunique()
+    if len(sizes) < 2:
+        raise InputError(f"{data.source} has only one class, {sizes.index[0]!r}; training needs at least two.")
+    if len(sizes) > MAX_CLASSES:
+        raise InputError(f"{data.source} has {len(sizes)} classes; the limit is {MAX_CLASSES}. Is the label column right?")
+    if sizes.min() < MIN_GROUPS:
+        unit = f"groups (by {data.grouped_by})" if data.grouped_by else "rows"
+        raise InputError(
+            f"{data.source} has too few {unit}: class {sizes.idxmin()!r} has {sizes.min()}, and each class needs "
+            f"{MIN_GROUPS}, for training, validation and testing."
+        )
+
+
+def train_split(data: Dataset, test_fold: int | None, seed: int) -> Split:
+    """A given fold for testing; otherwise the data's own split; otherwise half, quarter, quarter."""
+    check_trainable(data)
+    rows = data.rows
+    if test_fold is not None:
+        folds = given_folds(data)
+        if folds is None or test_fold not in folds:
+            has = "no 'fold' column" if folds is None else f"only the folds {listed(np.unique(folds).tolist())}"
+            raise InputError(f"Fold {test_fold} cannot be the test fold: {data.source} has {has}.")
+        return around_test(data, folds == test_fold, seed, f"fold {test_fold} for testing")
+    if "split" in rows:
+        _refuse_parted_groups(data, "split")
+        part = rows["split"].to_numpy(str)
+        if "test" not in part:
+            if "validation" not in part:
+                raise InputError(f"{data.source} marks no rows for testing or validation.")
+            return around_test(data, part == "validation", seed, "the data's own validation rows for testing")
+        if "validation" not in part:
+            return around_test(data, part == "test", seed, "the data's own test rows")
+        return _checked(data, Split(part, "the data's own split"))
+    if "fold" in rows and not data.grouped_by:
+        # Folds may be all that keeps a patient together, so they are not broken up.
+        return train_split(data, int(rows["fold"].min()), seed)
+    description = "half for training, a quarter each for validation and testing"
+    for strata in (_strata(rows), rows["label"].to_numpy(str)):
+        split = Split(_PARTS[deal(rows["group"].to_numpy(str), strata, PAPER_SHARES, seed)], description)
+        if all(rows["label"][split.part == part].nunique() == rows["label"].nunique() for part in _PARTS[:3]):
+            break
+    return _checked(data, split)
+
+
+def given_folds(data: Dataset) -> np.ndarray | None:
+    if "fold" not in data.rows:
+        return None
+    _refuse_parted_groups(data, "fold")
+    return data.rows["fold"].to_numpy(int)
+
+
+def deal_folds(data: Dataset, n_folds: int, seed: int) -> np.ndarray:
+    n_groups = data.rows["group"].nunique()
+    if not 2 <= n_folds <= n_groups:
+        raise InputError(f"{data.source} has {n_groups} groups, so it can have 2 to {n_groups} folds, not {n_folds}.")
+    return deal(data.rows["group"].to_numpy(str), _strata(data.rows), [1 / n_folds] * n_folds, seed)
+
+
+def around_test(data: Dataset, test: np.ndarray, seed: int, description: str) -> Split:
+    """Hold validation groups out of everything that is not for testing."""
+    part = np.full(len(test), 2)
+    if not test.all():
+        rest = data.rows[~test]
+        part[~test] = deal(rest["group"].to_numpy(str), _strata(rest), [1 - VALIDATION_SHARE, VALIDATION_SHARE], seed)
+    return _checked(data, Split(_PARTS[part], f"{description}, and an eighth of the rest for validation"))
+
+
+def with_few_labels(data: Dataset, split: Split, n_groups: int, seed: int) -> Split:
+    """Keep labels for ``n_groups`` groups of each class, a fifth of them for validation."""
+    if n_groups < 2:
+        raise InputError("At least two groups of each class must keep their labels.")
+    part = np.where(split.part == "test", 2, 3)
+    groups, rng = data.rows["group"], np.random.default_rng(seed)
+    for _, members in groups[part == 3].groupby(data.rows["label"]):
+        free = members[part[members.index] == 3].unique()
+        chosen, n_held = rng.permutation(np.asarray(free))[:n_groups], max(n_groups // 5, 1)
+        part[groups.isin(chosen[:-n_held])], part[groups.isin(chosen[-n_held:])] = 0, 1
+    description = f"{split.description.split(', and an eighth')[0]}; only {n_groups} groups a class keep their labels"
+    return _checked(data, replace(split, part=_PARTS[part], description=description))
+
+
+def _strata(rows: pd.DataFrame) -> np.ndarray:
+    return rows.groupby([name for name in ("label", "magnification") if name in rows]).ngroup().to_numpy()
+
+
+def _refuse_parted_groups(data: Dataset, column: str) -> None:
+    counts = data.rows.groupby("group")[column].nunique()
+    if counts.max() > 1:
+        raise InputError(
+            f"{data.source}: group {counts.idxmax()!r} is in more than one {column}, which would leak it into "
+            f"testing ({(counts > 1).sum()} such groups in all)."
+        )
+
+
+def _checked(data: Dataset, split: Split) -> Split:
+    untrained = sorted(set(data.rows["label"]) - set(data.rows["label"][split.part == "train"]))
+    if untrained or "validation" not in split.part:
+        lacks = f"no training rows of {listed(untrained)}" if untrained else "no validation rows"
+        raise InputError(f"{data.source} has too few groups: with {split.description}, there are {lacks}.")
+    return split

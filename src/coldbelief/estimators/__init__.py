@@ -1,0 +1,1 @@
+"""The scikit-learn classes, and the file that they are saved in."""

@@ -1,0 +1,78 @@
+"""What the estimators share: seeds, checkpoints and saving."""
+
+import hashlib
+import json
+from abc import ABC, abstractmethod
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from sklearn.base import BaseEstimator
+from sklearn.utils import check_random_state
+from sklearn.utils.validation import check_is_fitted
+
+from coldbelief import __version__
+from coldbelief.learning.checkpoint import Checkpoint, Tensors, write_tensors
+from coldbelief.samplers import Sampler
+from coldbelief.samplers.names import to_json
+
+FORMAT_VERSION = 1
+
+
+class Estimator(BaseEstimator, ABC):
+    random_state: Any
+
+    def save(self, path: str | Path) -> None:
+        """Write one safetensors file, from which `coldbelief.load` restores the fitted estimator."""
+        check_is_fitted(self)
+        tensors, fitted = self._export()
+        names = getattr(self, "feature_names_in_", None)
+        description = {
+            "format": FORMAT_VERSION,
+            "version": __version__,
+            "estimator": next(kind for kind in type(self).__mro__ if kind.__module__.startswith("coldbelief.")).__name__,
+            "settings": self._settings(),
+            "fitted": fitted,
+            "n_features": getattr(self, "n_features_in_", None),
+            "feature_names": names,
+        }
+        write_tensors(Path(path), tensors, {"coldbelief": json.dumps(description, default=_plain)})
+
+    @abstractmethod
+    def _export(self) -> tuple[Tensors, dict[str, Any]]:
+        """What fitting learned: tensors, and values that JSON can hold."""
+
+    @abstractmethod
+    def _restore(self, tensors: Tensors, fitted: dict[str, Any]) -> None: ...
+
+    def _settings(self) -> dict[str, Any]:
+        settings = self.get_params(deep=False)
+        if isinstance(self.random_state, np.random.RandomState):
+            settings["random_state"] = None
+        return {name: to_json(value) if isinstance(value, Sampler) else value for name, value in settings.items()}
+
+    def _seed_and_checkpoint(self, folder: str | Path | None, *data: Any) -> tuple[int, Checkpoint]:
+        """The seed of this fit, and a checkpoint folder that belongs to these settings and arrays.
+
+        An unseeded fit that resumes takes up the seed that it began with.
+        """
+        seed = int(check_random_state(self.random_state).randint(2**31 - 1))
+        if folder is None:
+            return seed, Checkpoint()
+        digest = hashlib.sha256(json.dumps([__version__, self._settings()], default=_plain).encode())
+        for array in data:
+            digest.update(repr(np.shape(array)).encode())
+            digest.update(np.ascontiguousarray(array))
+        checkpoint = Checkpoint(Path(folder), digest.hexdigest())
+        start = checkpoint.within("start")
+        if saved := start.load():
+            return int(saved["seed"]), checkpoint
+        start.save({"seed": torch.tensor(seed)})
+        return seed, checkpoint
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, np.ndarray | np.generic):
+        return value.tolist()
+    raise TypeError(f"A {type(value).__name__} cannot be saved in a model file.")

@@ -1,0 +1,1 @@
+"""Hot loops in Numba: arrays in, arrays out."""

@@ -1,0 +1,130 @@
+"""Block Gibbs sweeps for large layers, by keeping each unit's field.
+
+A trained model flips few units a sweep, so adding or subtracting only their weight rows is far cheaper than
+a matrix product. Weights are cut into tiles of 64 targets, and a block of chains shares each tile while it
+is in cache.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from coldbelief.kernels.draws import LOG2_E, accept, exp2, next_word, open_stream, seed_streams
+from coldbelief.kernels.runtime import aligned_zeros, helper, kernel, run_blocks
+from coldbelief.kernels.simd import count_bits, load, lowest_bit, pack, store
+
+_TILE = 64
+_BLOCK = 64
+# Fields are summed afresh this often, so that rounding errors cannot pile up.
+_REFRESH_SWEEPS = 32
+
+
+class FlipSweeps:
+    """Sweeps of one RBM, with weights of shape (hidden, visible)."""
+
+    def __init__(self, weights: np.ndarray, visible_bias: np.ndarray, hidden_bias: np.ndarray) -> None:
+        self._up, self._down = _tile(weights.T, hidden_bias), _tile(weights, visible_bias)
+        self._n_weights = weights.size
+
+    def run(
+        self, visible: np.ndarray, hidden: np.ndarray, beta: float, n_sweeps: int, rng: np.random.Generator
+    ) -> None:
+        """Advance chains in place. Both layers are packed bits, of shape (chains, words)."""
+        n_blocks = -(-len(visible) // _BLOCK)
+        arguments = visible, hidden, np.float32(-beta * LOG2_E), n_sweeps, seed_streams(rng, n_blocks)
+        run_blocks(self._run_range, n_blocks, len(visible) * n_sweeps * self._n_weights / 2, *arguments)
+
+    def _run_range(self, first: int, last: int, visible: np.ndarray, *arguments: Any) -> None:
+        n_chains = min(_BLOCK, len(visible))
+        up, down = _workspace(self._up, n_chains), _workspace(self._down, n_chains)
+        _flip_sweeps(first, last, up, down, visible, *arguments)
+
+
+def _tile(weights: np.ndarray, bias: np.ndarray) -> np.ndarray:
+    """Shape (tile of targets, source, 64). The bias is one more source, and padding has zero weight."""
+    n_sources, n_targets = weights.shape
+    n_tiles = -(-n_targets // _TILE)
+    tiles = aligned_zeros(n_tiles * (n_sources + 1) * _TILE, np.float32).reshape(n_tiles, -1, _TILE)
+    for tile, start in zip(tiles, range(0, n_targets, _TILE), strict=True):
+        width = min(_TILE, n_targets - start)
+        tile[:-1, :width] = weights[:, start : start + width]
+        tile[-1, :width] = bias[start : start + width]
+    return tiles
+
+
+def _workspace(tiles: np.ndarray, n_chains: int) -> tuple[np.ndarray, ...]:
+    n_tiles, n_rows, _ = tiles.shape
+    fields = aligned_zeros(n_tiles * n_chains * _TILE, np.float32)
+    counted = np.zeros((n_chains, -(-(n_rows - 1) // 64)), np.uint64)
+    rows = np.empty(n_chains * n_rows, np.uint32)
+    bounds = np.zeros((n_chains + 1, 3), np.uint32)
+    return tiles, fields, counted, rows, bounds
+
+
+@helper
+def _append_rows(rows: Any, end: Any, bits: Any, word: int) -> Any:
+    while bits:
+        rows[end] = (word * 64 + lowest_bit(bits)) * _TILE
+        end += np.uint64(1)
+        bits &= bits - np.uint64(1)
+    return end
+
+
+@helper
+def _list_changes(workspace: Any, sources: Any, start: int, n_chains: int, refresh: bool) -> None:
+    """For each chain, the rows to add and then to subtract: from its old fields, or from the bias."""
+    tiles, _, counted, rows, bounds = workspace
+    n_words = sources.shape[1]
+    last_word = ~np.uint64(0) >> np.uint64(n_words * 64 - (tiles.shape[1] - 1))
+    end = np.uint64(0)
+    for chain in range(n_chains):
+        sources[start + chain, n_words - 1] &= last_word
+        saving = 0
+        for word in range(n_words):
+            state = sources[start + chain, word]
+            saving += count_bits(state ^ counted[chain, word]) - count_bits(state)
+        afresh = refresh or saving >= 0
+        for word in range(n_words):
+            if afresh:
+                counted[chain, word] = 0
+            end = _append_rows(rows, end, sources[start + chain, word] & ~counted[chain, word], word)
+        bounds[chain + 1, 0] = end
+        for word in range(n_words):
+            end = _append_rows(rows, end, counted[chain, word] & ~sources[start + chain, word], word)
+            counted[chain, word] = sources[start + chain, word]
+        bounds[chain + 1, 1] = end
+        bounds[chain + 1, 2] = afresh
+
+
+@helper
+def _draw_layer(workspace: Any, targets: Any, start: int, n_chains: int, gain: Any, stream: Any) -> Any:
+    tiles, fields, _, rows, bounds = workspace
+    n_tiles, n_rows, _ = tiles.shape
+    for tile in range(n_tiles):
+        weights = tiles[tile]
+        for chain in range(n_chains):
+            slot = (tile * n_chains + chain) * _TILE
+            afresh = bounds[chain + 1, 2]
+            field = load(weights, (n_rows - 1) * _TILE, _TILE) if afresh else load(fields, slot, _TILE)
+            for row in range(bounds[chain, 1], bounds[chain + 1, 0]):
+                field = field + load(weights, rows[row], _TILE)
+            for row in range(bounds[chain + 1, 0], bounds[chain + 1, 1]):
+                field = field - load(weights, rows[row], _TILE)
+            store(fields, slot, field)
+            stream, word = next_word(stream)
+            targets[start + chain, tile] = pack(accept(word, exp2(field * gain, _TILE), _TILE))
+    return stream
+
+
+@kernel()
+def _flip_sweeps(
+    first: int, last: int, up: Any, down: Any, visible: Any, hidden: Any, gain: Any, n_sweeps: int, seeds: Any
+) -> None:
+    for block in range(first, last):
+        stream = open_stream(seeds, block)
+        start = block * _BLOCK
+        n_chains = min(_BLOCK, len(visible) - start)
+        for half in range(2 * n_sweeps):
+            workspace, sources, targets = (down, hidden, visible) if half % 2 else (up, visible, hidden)
+            _list_changes(workspace, sources, start, n_chains, half // 2 % _REFRESH_SWEEPS == 0)
+            stream = _draw_layer(workspace, targets, start, n_chains, gain, stream)

@@ -1,0 +1,81 @@
+"""The state of a loop, saved now and then so that an interrupted run can go on."""
+
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+import safetensors
+import safetensors.torch
+from torch import Tensor
+
+from coldbelief.errors import InputError
+from coldbelief.files import write_atomically
+
+SECONDS_BETWEEN_SAVES = 10.0
+
+Tensors = dict[str, Tensor]
+
+
+@dataclass
+class Checkpoint:
+    """One loop's file. ``fingerprint`` stands for the data and settings; with no ``path``, nothing is kept."""
+
+    path: Path | None = None
+    fingerprint: str = ""
+
+    def __post_init__(self) -> None:
+        self._saved_at = time.monotonic()
+
+    def within(self, name: str) -> Self:
+        """Treat this one as a folder, and give the checkpoint of one loop in it."""
+        return type(self)(self.path and self.path / f"{name}.safetensors", self.fingerprint)
+
+    def load(self) -> Tensors | None:
+        if self.path is None or not self.path.exists():
+            return None
+        with read_tensors(self.path, "checkpoint") as (tensors, metadata):
+            if metadata["fingerprint"] != self.fingerprint:
+                raise InputError(f"{self.path} is from a run with other data or settings. Use another folder.")
+            return tensors
+
+    @property
+    def due(self) -> bool:
+        return self.path is not None and time.monotonic() - self._saved_at >= SECONDS_BETWEEN_SAVES
+
+    def save(self, tensors: Tensors) -> None:
+        if self.path is not None:
+            write_tensors(self.path, tensors, {"fingerprint": self.fingerprint})
+            self._saved_at = time.monotonic()
+
+
+def write_tensors(path: Path, tensors: Mapping[str, Tensor], metadata: dict[str, str]) -> None:
+    separate = {name: tensor.detach().contiguous().clone() for name, tensor in tensors.items()}
+    write_atomically(path, safetensors.torch.save(separate, metadata))
+
+
+@contextmanager
+def read_tensors(path: Path, kind: str) -> Iterator[tuple[Tensors, dict[str, str]]]:
+    """A file's tensors and metadata. Whatever the block finds missing or misshapen is reported as damage."""
+    try:
+        with safetensors.safe_open(path, "pt") as file:
+            content = {name: file.get_tensor(name).clone() for name in file.keys()}, file.metadata()  # noqa: SIM118
+        yield content
+    except InputError:
+        raise
+    except FileNotFoundError as error:
+        raise InputError(f"{path} does not exist.") from error
+    except (safetensors.SafetensorError, OSError, LookupError, TypeError, ValueError, RuntimeError) as error:
+        raise InputError(f"{path} is damaged, or is not a coldbelief {kind} ({error!r:.200}).") from error
+
+
+def nest(**groups: Mapping[str, Tensor]) -> Tensors:
+    """Several groups of tensors in one, with names such as ``group/name``."""
+    return {f"{group}/{name}": tensor for group, tensors in groups.items() for name, tensor in tensors.items()}
+
+
+def unnest(tensors: Mapping[str, Tensor], group: str) -> Tensors:
+    prefix = f"{group}/"
+    return {name.removeprefix(prefix): tensor for name, tensor in tensors.items() if name.startswith(prefix)}

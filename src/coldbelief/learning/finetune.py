@@ -1,0 +1,135 @@
+"""Supervised backpropagation with early stopping, for any network and loss."""
+
+import copy
+import math
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.optim.adamw import adamw
+
+from coldbelief.errors import DivergenceError
+from coldbelief.learning.batches import batches, stream, updates_per_epoch
+from coldbelief.learning.checkpoint import Checkpoint, nest, unnest
+from coldbelief.learning.threads import parallel_map
+from coldbelief.progress import track
+
+_WARM_UP = 0.1
+
+
+class Shard(NamedTuple):
+    """One thread's part of a batch. Only the leading shard may change the network's running statistics."""
+
+    rows: np.ndarray
+    rng: np.random.Generator
+    leads: bool
+
+
+class Task(Protocol):
+    n_rows: int
+
+    def loss(self, network: nn.Module, shard: Shard) -> Tensor:
+        """Mean training loss over the shard's rows."""
+
+    def validation_loss(self, network: nn.Module) -> float | None:
+        """None if there is no validation data."""
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """AdamW, with a rate that rises over the first tenth of the updates and falls as a cosine.
+
+    A running average of the weights is scored on validation data ``n_checks`` times. Training stops after
+    ``patience`` checks without a gain, and the best average is kept.
+    """
+
+    n_updates: int
+    batch_size: int
+    learning_rate: float
+    weight_decay: float
+    n_shards: int = 1
+    n_checks: int = 16
+    patience: int = 6
+
+    def rate(self, update: int) -> float:
+        progress = (update + 0.5) / self.n_updates
+        return self.learning_rate * min(progress / _WARM_UP, 1.0) * (1 + math.cos(math.pi * progress)) / 2
+
+    def checks_after(self, update: int) -> bool:
+        return (update + 1) * self.n_checks // self.n_updates > update * self.n_checks // self.n_updates
+
+
+class _Trainer(nn.Module):
+    """Everything that changes, as one module, so that its `state_dict` is the checkpoint."""
+
+    def __init__(self, network: nn.Module) -> None:
+        super().__init__()
+        self.network, self.average, self.best = network, copy.deepcopy(network), copy.deepcopy(network)
+        self.first_moments, self.second_moments = (
+            nn.ParameterList(nn.Parameter(torch.zeros_like(weight), False) for weight in network.parameters())
+            for _ in range(2)
+        )
+        self._weights = list(network.parameters())
+        self._averaged = [list(each.state_dict().values()) for each in (self.average, network)]
+
+    def step(self, task: Task, rows: np.ndarray, update: int, schedule: Schedule, seed: int) -> float:
+        parts = np.array_split(rows, min(schedule.n_shards, max(len(rows) // 4, 1)))
+        shards = [Shard(part, stream(seed, "augment", update, index), index == 0) for index, part in enumerate(parts)]
+
+        def differentiate(shard: Shard) -> list[Tensor]:
+            with torch.enable_grad():
+                loss = task.loss(self.network, shard) * (len(shard.rows) / len(rows))
+                return [loss.detach(), *torch.autograd.grad(loss, self._weights)]
+
+        totals, *others = (parallel_map if len(shards) > 1 else map)(differentiate, shards)
+        for other in others:
+            torch._foreach_add_(totals, other)
+        loss, *gradients = totals
+        # The fused step walks memory in order, so each gradient must be laid out like its weight.
+        gradients = [
+            gradient if gradient.stride() == weight.stride() else torch.empty_like(weight).copy_(gradient)
+            for gradient, weight in zip(gradients, self._weights, strict=True)
+        ]
+        with torch.no_grad():
+            adamw(
+                list(self._weights), gradients, list(self.first_moments), list(self.second_moments), [],
+                [torch.tensor(float(update)) for _ in gradients], fused=True, amsgrad=False, beta1=0.9, beta2=0.99,
+                lr=schedule.rate(update), weight_decay=schedule.weight_decay, eps=1e-8, maximize=False,
+            )  # fmt: skip
+            memory = min(update + 1.0, max(schedule.n_updates / schedule.n_checks / 2, 1.0))
+            torch._foreach_lerp_(self._averaged[0], self._averaged[1], 1 / memory)
+        return float(loss)
+
+
+def finetune(network: nn.Module, task: Task, schedule: Schedule, seed: int, checkpoint: Checkpoint) -> list[float]:
+    """Train the network in place, or go on from the checkpoint. Returns the validation loss at each check."""
+    trainer, done = _Trainer(network), 0
+    losses: list[float] = []
+    if saved := checkpoint.load():
+        trainer.load_state_dict(unnest(saved, "trainer"))
+        done, losses = int(saved["done"]), saved["losses"].tolist()
+
+    remaining = batches(task.n_rows, schedule.batch_size, seed, range(done, schedule.n_updates))
+    for update, rows in track("Fine-tuning", remaining, schedule.n_updates, done):
+        if not math.isfinite(trainer.step(task, rows, update, schedule, seed)):
+            epoch = update // updates_per_epoch(task.n_rows, schedule.batch_size) + 1
+            raise DivergenceError(f"Fine-tuning diverged in epoch {epoch}. Lower the learning rate.")
+        done = update + 1
+        if schedule.checks_after(update):
+            loss = task.validation_loss(trainer.average)
+            if loss is None or loss < min(losses, default=math.inf):
+                trainer.best.load_state_dict(trainer.average.state_dict())
+            if loss is not None:
+                losses.append(loss)
+                if len(losses) - 1 - np.argmin(losses) >= schedule.patience:
+                    done = schedule.n_updates
+        finished = done == schedule.n_updates
+        if finished or checkpoint.due:
+            progress = {"done": torch.tensor(done), "losses": torch.tensor(losses, dtype=torch.float64)}
+            checkpoint.save({**progress, **nest(trainer=trainer.state_dict())})
+        if finished:
+            break
+    network.load_state_dict(trainer.best.state_dict())
+    return losses

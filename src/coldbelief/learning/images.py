@@ -1,0 +1,157 @@
+"""Images of any size and type, brought to one scale and kept on disk instead of in memory."""
+
+import copy
+import hashlib
+import tempfile
+import threading
+import weakref
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+import torch
+from torch.nn import functional
+
+from coldbelief.errors import InputError
+from coldbelief.learning.threads import parallel_map, reproducible_threads
+from coldbelief.progress import track
+
+MAX_ASPECT = 32
+_SURVEYED = 64
+_LUMA = np.array([0.299, 0.587, 0.114], np.float32)
+_WHITE = {np.dtype(np.uint8): 255.0, np.dtype(np.uint16): 65535.0, np.dtype(bool): 1.0}
+
+
+@dataclass(frozen=True)
+class ImageFormat:
+    """What a model turns every image into: ``channels`` last, and a shorter side of ``size`` pixels.
+
+    Bytes stay bytes. Other types become float32 with white at 1: for floats and signed integers, ``white``
+    is 255 if the training images looked like bytes, and otherwise 1.
+    """
+
+    size: int
+    channels: int
+    white: float = 1.0
+
+    @classmethod
+    def survey(cls, images: Sequence[Any], size: int | None = None) -> Self:
+        """From an even sample of the images. By default, large ones shrink up to fourfold."""
+        sides, channels, white = [], 1, 1.0
+        for index in np.unique(np.linspace(0, len(images) - 1, _SURVEYED).astype(int)).tolist():
+            image = _as_array(images[index], index)
+            sides.append(min(image.shape[:2]))
+            channels = max(channels, image.shape[2])
+            if image.dtype not in _WHITE and image.min() >= 0 and 1.5 < image.max() <= 255:
+                white = 255.0
+        native = int(np.median(sides))
+        return cls(size or min(native, int(np.clip(native // 4, 112, 256))), channels, white)
+
+    def apply(self, image: Any, index: int) -> np.ndarray:
+        pixels = _as_array(image, index)
+        if pixels.dtype != np.uint8:
+            pixels = pixels.astype(np.float32) / np.float32(_WHITE.get(pixels.dtype, self.white))
+        if pixels.shape[2] > self.channels:
+            grey = (pixels * _LUMA).sum(2, keepdims=True)
+            pixels = grey.round().astype(np.uint8) if pixels.dtype == np.uint8 else grey
+        shape = [round(side * self.size / min(pixels.shape[:2])) for side in pixels.shape[:2]]
+        if tuple(shape) != pixels.shape[:2]:
+            batch = torch.from_numpy(np.array(pixels, order="C"))[None].permute(0, 3, 1, 2)
+            pixels = functional.interpolate(batch, shape, mode="bicubic", antialias=True)[0].permute(1, 2, 0).numpy()
+        return np.array(np.broadcast_to(pixels, (*shape, self.channels)), order="C")
+
+
+def _as_array(image: Any, index: int) -> np.ndarray:
+    """Shape (height, width, 1 or 3)."""
+    if isinstance(image, tuple):  # a PyTorch data set gives (image, label)
+        image = image[0]
+    if getattr(image, "mode", None) in ("P", "CMYK", "YCbCr"):  # a Pillow image whose bands are not RGB
+        image = image.convert("RGB")
+    pixels = np.asarray(image.detach().cpu() if isinstance(image, torch.Tensor) else image)
+    if pixels.ndim == 2:
+        pixels = pixels[:, :, None]
+    elif pixels.ndim == 3 and pixels.shape[2] not in (1, 3) and pixels.shape[0] in (1, 3):
+        pixels = pixels.transpose(1, 2, 0)
+    if pixels.ndim != 3 or pixels.shape[2] not in (1, 3) or not pixels.size or pixels.dtype.kind not in "buif":
+        raise InputError(
+            f"Image {index} has shape {pixels.shape} and type {pixels.dtype}; expected numbers of shape "
+            "(height, width), or with 1 or 3 channels first or last."
+        )
+    if max(pixels.shape[:2]) > MAX_ASPECT * min(pixels.shape[:2]):
+        raise InputError(f"Image {index} has shape {pixels.shape}: one side is over {MAX_ASPECT} times the other.")
+    if pixels.dtype.kind == "f" and not np.isfinite(pixels).all():
+        raise InputError(f"Image {index} contains NaN or infinity.")
+    return pixels.astype(pixels.dtype.newbyteorder("="), copy=False)
+
+
+def as_fractions(pixels: np.ndarray) -> np.ndarray:
+    """Formatted pixels as float32 with white at 1."""
+    return pixels * np.float32(1 / 255) if pixels.dtype == np.uint8 else pixels
+
+
+class _Entry(NamedTuple):
+    offset: int
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    digest: bytes
+
+
+class _Spool:
+    def __init__(self) -> None:
+        self.file = tempfile.TemporaryFile()  # noqa: SIM115
+        self.lock = threading.Lock()
+        weakref.finalize(self, self.file.close)
+
+
+class ImageStore:
+    """Formatted images in a nameless temporary file. Each is decoded and resized once."""
+
+    def __init__(self, images: Sequence[Any], image_format: ImageFormat) -> None:
+        self.format, self._spool = image_format, _Spool()
+        self._entries: list[_Entry] = []
+        with reproducible_threads():
+            formatted = parallel_map(lambda index: image_format.apply(images[index], index), range(len(images)))
+            for pixels in track("Reading images", formatted, len(images)):
+                digest = hashlib.sha256(pixels).digest()[:8]
+                self._entries.append(_Entry(self._spool.file.tell(), pixels.shape, pixels.dtype, digest))
+                self._spool.file.write(pixels.data)
+
+    @classmethod
+    def of(cls, images: Any, image_format: ImageFormat) -> Self:
+        return images if isinstance(images, cls) and images.format == image_format else cls(images, image_format)
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+    def __getitem__(self, index: int) -> np.ndarray:
+        entry = self._entries[index]
+        pixels = np.empty(entry.shape, entry.dtype)
+        with self._spool.lock:
+            self._spool.file.seek(entry.offset)
+            self._spool.file.readinto(pixels.data)
+        return pixels
+
+    def subset(self, indices: np.ndarray) -> Self:
+        part = copy.copy(self)
+        part._entries = [self._entries[index] for index in indices]
+        return part
+
+    @property
+    def digests(self) -> np.ndarray:
+        """A 64-bit hash of each image's formatted pixels."""
+        return np.frombuffer(b"".join(entry.digest for entry in self._entries), np.int64)
+
+
+def random_views(images: Sequence[np.ndarray], side: int, turn: bool, rng: np.random.Generator) -> np.ndarray:
+    """A random square of each image; with ``turn``, in one of its eight rotations and mirror images."""
+    views = np.empty((len(images), side, side, images[0].shape[2]), np.float32)
+    for view, pixels, (down, across, symmetry) in zip(views, images, rng.random((len(images), 3)), strict=True):
+        top, left = int(down * (pixels.shape[0] - side + 1)), int(across * (pixels.shape[1] - side + 1))
+        crop = torch.from_numpy(pixels[top : top + side, left : left + side])
+        if turn:
+            flips = int(symmetry * 8)
+            crop = crop.flip([axis for axis in (0, 1) if flips >> axis & 1])
+            crop = crop.transpose(0, 1) if flips >> 2 else crop
+        view[:] = as_fractions(crop.contiguous().numpy())
+    return views

@@ -1,0 +1,152 @@
+"""Maximum-likelihood training of one Boltzmann machine, through any sampler."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from coldbelief.errors import ChipError, DivergenceError
+from coldbelief.learning.batches import batches, stream, updates_per_epoch
+from coldbelief.learning.checkpoint import Checkpoint, Tensors, nest, unnest
+from coldbelief.models import Model, Moments
+from coldbelief.progress import track
+from coldbelief.samplers import Sampler
+from coldbelief.samplers.base import State
+
+_MEAN_RATE = 0.05
+# No useful model comes near this root-mean-square weight, and a runaway passes it long before it overflows.
+_DIVERGED = 100.0
+
+History = dict[str, list[float]]
+"""The sampler's diagnostics, each with a value for every update."""
+
+
+class Rows(Protocol):
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, rows: Any) -> Tensor: ...
+
+
+@dataclass(frozen=True)
+class Rule:
+    """How a gradient becomes a step.
+
+    The step is ``learning_rate`` times a running mean of gradients, so momentum smooths without speeding up.
+    With ``decay``, the rate holds for half of the run and then falls evenly to zero. ``sparsity`` is a target
+    for each hidden unit's mean.
+    """
+
+    learning_rate: float
+    momentum: float = 0.5
+    weight_decay: float = 0.0
+    sparsity: float | None = None
+    sparsity_cost: float = 1.0
+    centred: bool = True
+    decay: bool = True
+
+    def rate(self, progress: float) -> float:
+        return self.learning_rate * (min(1.0, 2 * (1 - progress)) if self.decay else 1.0)
+
+
+class Learner(NamedTuple):
+    """All that one update hands to the next."""
+
+    model: Model
+    velocity: Moments = ()
+    means: Moments = ()
+    sampler_state: State = {}  # noqa: RUF012
+    n_updates: int = 0
+
+    def to_tensors(self) -> Tensors:
+        groups = {"model": self.model.parameters, "velocity": self.velocity, "means": self.means}
+        numbered = {group: {str(index): part for index, part in enumerate(parts)} for group, parts in groups.items()}
+        return {"n_updates": torch.tensor(self.n_updates), **nest(**numbered, sampler=self.sampler_state)}
+
+    def restored(self, tensors: Tensors) -> "Learner":
+        parameters, velocity, means = (
+            tuple(part for _, part in sorted(unnest(tensors, group).items())) for group in ("model", "velocity", "means")
+        )
+        model = self.model.with_parameters(parameters)
+        return Learner(model, velocity, means, unnest(tensors, "sampler"), int(tensors["n_updates"]))
+
+
+def update(
+    learner: Learner, batch: Tensor, sampler: Sampler, rule: Rule, progress: float, rng: np.random.Generator
+) -> tuple[Learner, dict[str, float]]:
+    """One step up the likelihood. Each phase is averaged over its own count."""
+    model = learner.model
+    data = model.data_moments(batch)
+    estimate = sampler.estimate(model, batch, learner.sampler_state, rng)
+    means = _blend(learner.means or data[1:], data[1:], _MEAN_RATE)
+    gradient = [positive - negative for positive, negative in zip(data, estimate.moments, strict=True)]
+    if rule.weight_decay:
+        gradient[0].sub_(model.parameters[0], alpha=rule.weight_decay)
+    if rule.sparsity is not None:
+        # Moving the hidden bias alone, at fixed centred weights.
+        push = rule.sparsity_cost * (rule.sparsity - data[2])
+        gradient[2].add_(push)
+        gradient[0].addr_(push, means[0])
+    step = model.centre(tuple(gradient), means) if rule.centred else tuple(gradient)
+    velocity = _blend(step, learner.velocity, rule.momentum) if learner.velocity and rule.momentum else step
+    rate = rule.rate(progress)
+    parameters = tuple(torch.add(old, move, alpha=rate) for old, move in zip(model.parameters, velocity, strict=True))
+    after = Learner(model.with_parameters(parameters), velocity, means, estimate.state, learner.n_updates + 1)
+    return after, estimate.diagnostics
+
+
+def pretrain(
+    learner: Learner,
+    rows: Rows,
+    sampler: Sampler,
+    rule: Rule,
+    *,
+    n_updates: int,
+    batch_size: int,
+    seed: int,
+    layer: str,
+    checkpoint: Checkpoint,
+) -> tuple[Learner, History]:
+    """Make ``n_updates`` more updates, or go on from the checkpoint to the same end."""
+    history: History = defaultdict(list)
+    first = learner.n_updates
+    if saved := checkpoint.load():
+        learner = learner.restored(saved)
+        history.update({name: values.tolist() for name, values in unnest(saved, "history").items()})
+
+    def save() -> None:
+        columns = {name: torch.tensor(values, dtype=torch.float64) for name, values in history.items()}
+        checkpoint.save({**learner.to_tensors(), **nest(history=columns)})
+
+    done = learner.n_updates - first
+    remaining = batches(len(rows), batch_size, seed, range(done, n_updates))
+    for number, chosen in track(f"Pre-training {layer}", remaining, n_updates, done):
+        rng = stream(seed, "sample", learner.n_updates)
+        try:
+            learner, diagnostics = update(learner, rows[chosen], sampler, rule, number / n_updates, rng)
+        except ChipError:
+            save()
+            raise
+        _stop_if_diverged(learner.model, layer, number // updates_per_epoch(len(rows), batch_size) + 1, rule)
+        for name, value in diagnostics.items():
+            history[name].append(float(value))
+        if checkpoint.due:
+            save()
+    if checkpoint.path:
+        save()
+    return learner, dict(history)
+
+
+def _blend(old: Moments, new: Moments, share: float) -> Moments:
+    return tuple(torch.lerp(before, after, share) for before, after in zip(old, new, strict=True))
+
+
+def _stop_if_diverged(model: Model, layer: str, epoch: int, rule: Rule) -> None:
+    weights = model.parameters[0].flatten()
+    if not float(weights @ weights) <= _DIVERGED**2 * len(weights):
+        raise DivergenceError(
+            f"Training diverged in {layer}, epoch {epoch}. Lower the learning rate (try {rule.learning_rate / 10:.2g}), "
+            "or standardise the inputs."
+        )

@@ -1,0 +1,104 @@
+"""What samplers and training need of a Boltzmann machine."""
+
+from abc import ABC, abstractmethod
+from typing import Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from coldbelief.models.ising import Ising
+
+Moments = tuple[Tensor, ...]
+"""Expected derivatives of the log weight, one tensor for each of a model's parameters."""
+
+
+class Model(ABC):
+    """A distribution over *states*: rows of ``n_bits`` uint8 bits, which are the units that a chip holds.
+
+    Data are rows of *visible* values. A model may sum some bits out exactly; the bits that it then still has
+    to enumerate are its *core*.
+    """
+
+    parameters: tuple[Tensor, ...]
+
+    @property
+    @abstractmethod
+    def n_bits(self) -> int: ...
+
+    @abstractmethod
+    def with_parameters(self, parameters: tuple[Tensor, ...]) -> Self: ...
+
+    @abstractmethod
+    def ising(self) -> Ising:
+        """The same distribution over states, as spins."""
+
+    @abstractmethod
+    def log_weight(self, states: Tensor) -> Tensor:
+        """Unnormalised log probability of each state."""
+
+    @abstractmethod
+    def fields(self, states: Tensor) -> Tensor:
+        """Log odds of each bit given all the others, of shape (states, bits)."""
+
+    @abstractmethod
+    def sweep(self, states: Tensor, beta: float, n_sweeps: int, rng: np.random.Generator) -> Tensor:
+        """Gibbs sweeps that leave ``exp(beta * log_weight)`` invariant."""
+
+    @abstractmethod
+    def gibbs(self, visible: Tensor, n_steps: int, rng: np.random.Generator) -> Tensor:
+        """Gibbs steps from visible rows to visible rows."""
+
+    @abstractmethod
+    def draw_visible(self, states: Tensor, rng: np.random.Generator) -> Tensor:
+        """A visible row for each state."""
+
+    @abstractmethod
+    def moments(self, states: Tensor, weights: Tensor | None = None) -> Moments:
+        """Moments over states, with weights that sum to one, or equal ones."""
+
+    @abstractmethod
+    def data_moments(self, visible: Tensor, weights: Tensor | None = None) -> Moments:
+        """Moments with the visible units held at data."""
+
+    @abstractmethod
+    def free_energy(self, visible: Tensor) -> Tensor:
+        """Minus the unnormalised log probability of each visible row, on the scale of `log_weight`."""
+
+    @abstractmethod
+    def centre(self, gradient: Moments, means: Moments) -> Moments:
+        """The step that the gradient takes when every unit is measured from its mean.
+
+        ``means`` are the moments without the first, which is of the pairs. Centring changes the path of
+        training and not its fixed points (Montavon and Müller, 2012).
+        """
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.parameters[0].dtype
+
+    def to(self, dtype: torch.dtype) -> Self:
+        return self.with_parameters(tuple(parameter.to(dtype) for parameter in self.parameters))
+
+    @property
+    def n_core(self) -> int:
+        return self.n_bits
+
+    def core_log_weight(self, core: Tensor) -> Tensor:
+        return self.log_weight(core)
+
+    def core_moments(self, core: Tensor, weights: Tensor) -> Moments:
+        return self.moments(core, weights)
+
+    def complete(self, core: Tensor, rng: np.random.Generator) -> Tensor:
+        """A state drawn for each core."""
+        return core
+
+
+def draw_bits(probabilities: Tensor, rng: np.random.Generator) -> Tensor:
+    uniform = torch.from_numpy(rng.random(probabilities.shape, dtype=np.float32))
+    return (uniform < probabilities).view(torch.uint8)
+
+
+def row_weights(rows: Tensor, weights: Tensor | None) -> Tensor:
+    return torch.full((len(rows),), 1 / len(rows), dtype=rows.dtype) if weights is None else weights.to(rows.dtype)

@@ -1,0 +1,59 @@
+"""The RBM with Gaussian visible units of unit variance."""
+
+import math
+from functools import cached_property
+from typing import Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from coldbelief.models.base import Moments
+from coldbelief.models.pairwise import PairwiseModel
+from coldbelief.models.restricted import RestrictedModel, sum_out
+
+
+class GaussianRBM(RestrictedModel, PairwiseModel):
+    """Log weight ``-|v - a|^2 / 2 + b . h + h . W v``.
+
+    The visibles integrate out exactly and leave ``(b + W a) . h + |W' h|^2 / 2``. So a state is the hidden
+    bits alone, and a chip needs one clique with a node for each hidden unit, however many inputs there are.
+    """
+
+    @classmethod
+    def initial(cls, visible_mean: Tensor, n_hidden: int, rng: np.random.Generator) -> Self:
+        spread = 0.2 / math.sqrt(len(visible_mean))
+        weights = torch.from_numpy(rng.normal(0, spread, (n_hidden, len(visible_mean)))).to(visible_mean.dtype)
+        return cls(weights, visible_mean - weights.sum(0) / 2, -weights @ visible_mean)
+
+    @property
+    def n_bits(self) -> int:
+        return self.n_hidden
+
+    @cached_property
+    def coupling_matrix(self) -> Tensor:
+        return (self.weights @ self.weights.T).fill_diagonal_(0)
+
+    @cached_property
+    def edges(self) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
+        biases = self.hidden_bias + self.weights @ self.visible_bias + self.weights.square().sum(1) / 2
+        first, second = np.triu_indices(self.n_hidden, 1)
+        return biases.numpy(), first, second, self.coupling_matrix.numpy()[first, second]
+
+    def visible_means(self, hidden: Tensor) -> Tensor:
+        return self.visible_fields(hidden)
+
+    def visible_given(self, hidden: Tensor, rng: np.random.Generator) -> Tensor:
+        noise = rng.standard_normal((len(hidden), self.n_visible), dtype=np.float32)
+        return self.visible_means(hidden).add_(torch.from_numpy(noise))
+
+    def draw_visible(self, states: Tensor, rng: np.random.Generator) -> Tensor:
+        return self.visible_given(states, rng)
+
+    def moments(self, states: Tensor, weights: Tensor | None = None) -> Moments:
+        # The derivative in a is v - a, but both phases leave the a out, and it cancels.
+        return self.hidden_moments(states, weights)
+
+    def free_energy(self, visible: Tensor) -> Tensor:
+        normal = (visible - self.visible_bias).square().sum(1) + self.n_visible * math.log(2 * math.pi)
+        return normal / 2 - sum_out(self.hidden_fields(visible))

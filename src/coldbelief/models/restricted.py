@@ -1,0 +1,72 @@
+"""What binary and Gaussian RBMs share: two layers, of which the hidden one is binary."""
+
+from abc import abstractmethod
+from typing import Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from coldbelief.models.base import Model, Moments, draw_bits, row_weights
+
+
+class RestrictedModel(Model):
+    """``weights`` has shape (hidden, visible)."""
+
+    def __init__(self, weights: Tensor, visible_bias: Tensor, hidden_bias: Tensor) -> None:
+        self.weights, self.visible_bias, self.hidden_bias = weights, visible_bias, hidden_bias
+        self.parameters = weights, visible_bias, hidden_bias
+        self.n_hidden, self.n_visible = weights.shape
+
+    @classmethod
+    @abstractmethod
+    def initial(cls, visible_mean: Tensor, n_hidden: int, rng: np.random.Generator) -> Self:
+        """A start for training: small random weights around the model of independent units."""
+
+    @abstractmethod
+    def visible_means(self, hidden: Tensor) -> Tensor: ...
+
+    @abstractmethod
+    def visible_given(self, hidden: Tensor, rng: np.random.Generator) -> Tensor: ...
+
+    def with_parameters(self, parameters: tuple[Tensor, ...]) -> Self:
+        return type(self)(*parameters)
+
+    def hidden_fields(self, visible: Tensor) -> Tensor:
+        return torch.addmm(self.hidden_bias, visible.to(self.dtype), self.weights.T)
+
+    def visible_fields(self, hidden: Tensor) -> Tensor:
+        return torch.addmm(self.visible_bias, hidden.to(self.dtype), self.weights)
+
+    def hidden_means(self, visible: Tensor) -> Tensor:
+        return self.hidden_fields(visible).sigmoid_()
+
+    def gibbs(self, visible: Tensor, n_steps: int, rng: np.random.Generator) -> Tensor:
+        for _ in range(n_steps):
+            visible = self.visible_given(draw_bits(self.hidden_means(visible), rng), rng)
+        return visible
+
+    def data_moments(self, visible: Tensor, weights: Tensor | None = None) -> Moments:
+        visible = visible.to(self.dtype)
+        return self._pair_moments(visible, self.hidden_means(visible), weights)
+
+    def hidden_moments(self, hidden: Tensor, weights: Tensor | None = None) -> Moments:
+        hidden = hidden.to(self.dtype)
+        return self._pair_moments(self.visible_means(hidden), hidden, weights)
+
+    def centre(self, gradient: Moments, means: Moments) -> Moments:
+        (pairs, visible, hidden), (visible_mean, hidden_mean) = gradient, means
+        outer = torch.stack([hidden, hidden_mean], dim=1), torch.stack([visible_mean, visible])
+        pairs = torch.addmm(pairs, *outer, alpha=-1)
+        return pairs, visible - hidden_mean @ pairs, hidden - pairs @ visible_mean
+
+    @staticmethod
+    def _pair_moments(visible: Tensor, hidden: Tensor, weights: Tensor | None) -> Moments:
+        weights = row_weights(visible, weights)
+        weighted = hidden * weights[:, None]
+        return weighted.T @ visible, weights @ visible, weighted.sum(0)
+
+
+def sum_out(fields: Tensor) -> Tensor:
+    """Log of the sum over a layer of bits with these fields, for each row."""
+    return torch.nn.functional.softplus(fields, threshold=40).sum(1)

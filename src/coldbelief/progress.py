@@ -1,0 +1,35 @@
+"""How long loops tell a listener, such as the command line's bars, how far they are."""
+
+import logging
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import TypeVar
+
+Item = TypeVar("Item")
+Listener = Callable[[str, int, int], None]
+
+log = logging.getLogger("coldbelief")
+_listener: ContextVar[Listener | None] = ContextVar("listener", default=None)
+
+
+@contextmanager
+def listening(listener: Listener) -> Iterator[None]:
+    """Call ``listener(task, done, total)`` for every loop that runs inside."""
+    token = _listener.set(listener)
+    try:
+        yield
+    finally:
+        _listener.reset(token)
+
+
+def track(task: str, items: Iterable[Item], total: int, done: int = 0) -> Iterator[Item]:
+    """Yield the items, reporting after each. ``done`` counts those finished in an earlier run."""
+    listener = _listener.get() or (lambda task, done, total: None)
+    try:
+        for item in items:
+            listener(task, done, total)
+            yield item
+            done += 1
+    finally:
+        listener(task, total, total)

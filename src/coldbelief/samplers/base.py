@@ -1,0 +1,67 @@
+"""The protocol that every sampler follows."""
+
+import copy
+from abc import ABC, abstractmethod
+from numbers import Integral
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+from sklearn.base import BaseEstimator
+from torch import Tensor
+
+from coldbelief.errors import InputError
+from coldbelief.models import Model, Moments
+from coldbelief.samplers.bridge import Particles, bridge_from_noise
+
+State = dict[str, Tensor]
+"""What a sampler carries from one update to the next. It is empty at first, and is checkpointed."""
+
+_SAMPLING_STEPS = 1000
+_MIN_PARTICLES = 1024
+_SEPARATING_SWEEPS = 20
+
+
+class Estimate(NamedTuple):
+    moments: Moments
+    state: State
+    diagnostics: dict[str, float]
+
+
+class Sampler(BaseEstimator, ABC):
+    """Settings only: all that changes during training is in the `State`, and all chance is in ``rng``.
+
+    Training runs inside ``with sampler:``, so a sampler can hold a connection for that long.
+    """
+
+    @abstractmethod
+    def estimate(self, model: Model, batch: Tensor, state: State, rng: np.random.Generator) -> Estimate:
+        """The model's moments for one update. ``batch`` is that update's data, of shape (rows, visible)."""
+
+    def sample(self, model: Model, n_samples: int, rng: np.random.Generator) -> Tensor:
+        """States of the model, drawn without data or history. By default, through a long bridge."""
+        particles = bridge_from_noise(model, 1, max(n_samples, _MIN_PARTICLES), _SAMPLING_STEPS, rng)
+        return unweighted(model, particles, n_samples, rng)
+
+    def prepare(self, model: Model) -> None:
+        """Raise `TooLargeError` if this model is beyond the sampler. Called before any training."""
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        """Release whatever the sampler opened."""
+
+    def __sklearn_clone__(self) -> Self:
+        # A chip is a connection with a budget, which clones must share and not duplicate.
+        return copy.copy(self)
+
+    def _require_counts(self, **minimums: int) -> None:
+        for name, minimum in minimums.items():
+            value: Any = getattr(self, name)
+            if not isinstance(value, Integral) or int(value) < minimum:
+                raise InputError(f"{type(self).__name__} needs a whole number {name} >= {minimum}, not {value!r}.")
+
+
+def unweighted(model: Model, particles: Particles, n_samples: int, rng: np.random.Generator) -> Tensor:
+    """Resample weighted particles, and sweep so that copies of one particle part ways."""
+    return model.sweep(particles.resample(n_samples, rng), 1.0, _SEPARATING_SWEEPS, rng)

@@ -1,0 +1,1 @@
+"""Experiments on a data set: training, baselines, cross-validation and their statistics."""

@@ -1,0 +1,54 @@
+"""One model and its baseline, fitted on one split."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from coldbelief.data.splits import Split
+from coldbelief.studies.baseline import MAX_ROWS, LinearBaseline
+from coldbelief.studies.inputs import Inputs
+from coldbelief.studies.recipe import Recipe
+
+_ROWS_AT_ONCE = 2048
+
+
+@dataclass(frozen=True)
+class Fitted:
+    """``seen`` holds the digests of every input that had a part in the model."""
+
+    model: Any
+    baseline: LinearBaseline | None
+    seen: np.ndarray
+
+    def predict(self, inputs: Inputs, rows: np.ndarray) -> np.ndarray:
+        return self.model.predict_proba(inputs.take(rows))
+
+    def predict_baselines(self, inputs: Inputs, rows: np.ndarray) -> dict[str, np.ndarray]:
+        if self.baseline is None:
+            return {}
+        chunks = np.array_split(rows, -(-len(rows) // _ROWS_AT_ONCE))
+        probabilities = [self.baseline.predict_proba(inputs.baseline_features(chunk, self.model)) for chunk in chunks]
+        return {inputs.baseline_name: np.concatenate(probabilities)}
+
+
+def fit_split(
+    inputs: Inputs, labels: np.ndarray, split: Split, recipe: Recipe, seed: int, checkpoint: Path | None
+) -> Fitted:
+    """Test rows play no part."""
+    train, held, unlabelled = (split.rows(part) for part in ("train", "validation", "unlabelled"))
+    model = inputs.estimator(recipe, seed).fit(
+        inputs.take(train),
+        labels[train],
+        X_val=inputs.take(held),
+        y_val=labels[held],
+        X_unlabelled=inputs.take(unlabelled) if len(unlabelled) else None,
+        checkpoint=checkpoint,
+    )
+    codes = np.searchsorted(model.classes_, labels)
+    sample = np.random.default_rng(seed).permutation(train)
+    sample = np.union1d(sample[:MAX_ROWS], sample[np.unique(codes[sample], return_index=True)[1]])
+    features, held_features = (inputs.baseline_features(rows, model) for rows in (sample, held))
+    baseline = LinearBaseline.fit(features, codes[sample], held_features, codes[held])
+    return Fitted(model, baseline, inputs.digests[split.part != "test"])

@@ -1,0 +1,156 @@
+"""Classification metrics, with intervals from a bootstrap over groups."""
+
+import re
+import warnings
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import combinations
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from scipy import sparse
+
+from coldbelief.errors import InputError
+
+HEADLINE = ("accuracy", "balanced_accuracy", "sensitivity", "specificity", "auc")
+N_RESAMPLES = 1000
+_CELLS_AT_ONCE = 2_000_000
+_MOST_CLASSES_FOR_PAIRS = 5
+_NEGATIVE = re.compile(r"benign|normal|healthy|negative|control|\bnon|\bnot?(\b|_)|^(0|false)$", re.IGNORECASE)
+
+Draws = dict[tuple[str, ...], np.ndarray]
+"""Each metric on the data itself, followed by its value on every resample."""
+
+
+def positive_class(classes: Sequence[str], asked: str | None) -> str | None:
+    """Of two classes, the one that is not named as benign, or else the last. With more, there is none."""
+    if asked is not None:
+        matches = [name for name in classes if name.casefold() == asked.casefold()]
+        if not matches or len(classes) != 2:
+            raise InputError(f"--positive must name one of exactly two classes; here they are {list(classes)}.")
+        return matches[0]
+    if len(classes) != 2:
+        return None
+    return classes[0] if _NEGATIVE.search(classes[1]) and not _NEGATIVE.search(classes[0]) else classes[1]
+
+
+@dataclass(frozen=True)
+class Scorer:
+    """Scores predictions for some rows. All are scored on the same resamples, so differences are paired.
+
+    With a ``positive`` class, sensitivity, specificity and AUC are its own. Otherwise they are means over
+    the classes, each against the rest.
+    """
+
+    rows: pd.DataFrame
+    classes: Sequence[str]
+    positive: str | None
+    seed: int
+
+    def compare(self, model: np.ndarray, baselines: dict[str, np.ndarray]) -> dict[str, Any]:
+        """The ``test``, ``baselines`` and ``differences`` of ``metrics.json``."""
+        draws = self._draws(model)
+        others = {name: self._draws(probabilities) for name, probabilities in baselines.items()}
+        return {
+            "test": self._summary(model, draws),
+            "baselines": {name: self._summary(baselines[name], other) for name, other in others.items()},
+            "differences": {
+                name: _estimates({metric: draws[metric,] - other[metric,] for metric in HEADLINE})
+                for name, other in others.items()
+            },
+        }
+
+    @property
+    def truth(self) -> np.ndarray:
+        return pd.Index(self.classes).get_indexer(self.rows["label"])
+
+    def _summary(self, probabilities: np.ndarray, draws: Draws) -> dict[str, Any]:
+        truth, n_classes = self.truth, len(self.classes)
+        confusion = np.bincount(truth * n_classes + probabilities.argmax(axis=1), minlength=n_classes**2)
+        summary = {
+            **self._headline(draws),
+            "log_loss": float(-np.log(probabilities[np.arange(len(truth)), truth].clip(1e-15)).mean()),
+            "confusion": confusion.reshape(n_classes, n_classes).tolist(),
+            "by_class": {
+                name: {"n": int((truth == index).sum()), **_estimates({metric: draws[metric, name] for metric in HEADLINE[2:]})}
+                for index, name in enumerate(self.classes)
+            },
+            "pairs": [{"classes": key[1:], **_estimates({"auc": draws[key]})} for key in draws if len(key) == 3],
+        }
+        if "magnification" in self.rows:
+            summary["by_magnification"] = {}
+            for level in sorted(set(self.rows["magnification"]), key=lambda text: (len(text), text)):
+                chosen = (self.rows["magnification"] == level).to_numpy()
+                part = Scorer(self.rows[chosen], self.classes, self.positive, self.seed)
+                summary["by_magnification"][level] = part._headline(part._draws(probabilities[chosen]))
+        return summary
+
+    def _headline(self, draws: Draws) -> dict[str, Any]:
+        counts = {"n": len(self.rows), "n_groups": self.rows["group"].nunique()}
+        return {**_estimates({metric: draws[metric,] for metric in HEADLINE}), **counts}
+
+    def _row_counts(self) -> Iterator[np.ndarray]:
+        """How often each row is drawn, of shape (rows, resamples), a few resamples at a time."""
+        group_of, groups = pd.factorize(self.rows["group"])
+        rng, step = np.random.default_rng(self.seed), max(_CELLS_AT_ONCE // len(group_of), 1)
+        yield np.ones((len(group_of), 1))
+        for start in range(0, N_RESAMPLES, step):
+            drawn = rng.integers(len(groups), size=(min(step, N_RESAMPLES - start), len(groups)))
+            yield np.stack([np.bincount(each, minlength=len(groups)) for each in drawn], axis=1).astype(float)[group_of]
+
+    def _draws(self, probabilities: np.ndarray) -> Draws:
+        truth, n_classes = self.truth, len(self.classes)
+        actual, called = (np.eye(n_classes)[labels].T for labels in (truth, probabilities.argmax(axis=1)))
+        curves: dict[tuple[str, ...], _Ranking] = {
+            ("auc", name): _Ranking(probabilities[:, index], truth == index, truth != index)
+            for index, name in enumerate(self.classes)
+        }
+        if 2 < n_classes <= _MOST_CLASSES_FOR_PAIRS:
+            logs = np.log(probabilities.clip(1e-300))
+            for first, second in combinations(range(n_classes), 2):
+                key = "auc", self.classes[first], self.classes[second]
+                curves[key] = _Ranking(logs[:, first] - logs[:, second], truth == first, truth == second)
+        present = [name for index, name in enumerate(self.classes) if (truth == index).any()]
+
+        chunks = []
+        for counts in self._row_counts():
+            total, members, hits = counts.sum(axis=0), actual @ counts, (actual * called) @ counts
+            with np.errstate(invalid="ignore"):
+                chunk = {key: ranking.auc(counts) for key, ranking in curves.items()}
+                false_alarms = (called @ counts - hits) / (total - members)
+                for index, name in enumerate(self.classes):
+                    chunk["sensitivity", name] = hits[index] / members[index]
+                    chunk["specificity", name] = 1 - false_alarms[index]
+            chunk["accuracy",] = hits.sum(axis=0) / total
+            chunk["balanced_accuracy",] = np.mean([chunk["sensitivity", name] for name in present], axis=0)
+            for metric in HEADLINE[2:]:
+                chunk[metric,] = np.mean([chunk[metric, name] for name in ([self.positive] if self.positive else present)], axis=0)
+            chunks.append(chunk)
+        return {key: np.concatenate([chunk[key] for chunk in chunks]) for key in chunks[0]}
+
+
+class _Ranking:
+    """Rows sorted once by score, for the AUC under many weightings. Ties count half."""
+
+    def __init__(self, scores: np.ndarray, positive: np.ndarray, negative: np.ndarray) -> None:
+        levels, level_of = np.unique(scores, return_inverse=True)
+        self._sides = [
+            sparse.csr_array((side.astype(float), (level_of, np.arange(len(scores)))), shape=(len(levels), len(scores)))
+            for side in (positive, negative)
+        ]
+
+    def auc(self, counts: np.ndarray) -> np.ndarray:
+        positives, negatives = (side @ counts for side in self._sides)
+        wins = np.einsum("lr,lr->r", positives, negatives.cumsum(axis=0) - negatives / 2)
+        return wins / (positives.sum(axis=0) * negatives.sum(axis=0))
+
+
+def _estimates(draws: dict[str, np.ndarray]) -> dict[str, Any]:
+    """Values and 95% percentile intervals; None where a class is absent and the metric has no meaning."""
+    with warnings.catch_warnings(action="ignore", category=RuntimeWarning):
+        intervals = {name: np.nanpercentile(values[1:], [2.5, 97.5]) for name, values in draws.items()}
+    return {
+        **{name: None if np.isnan(values[0]) else float(values[0]) for name, values in draws.items()},
+        "intervals": {name: None if np.isnan(ends).any() else ends.tolist() for name, ends in intervals.items()},
+    }

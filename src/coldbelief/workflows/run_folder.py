@@ -1,0 +1,93 @@
+"""The folder that a command writes its results into."""
+
+import json
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import filelock
+import torch
+
+from coldbelief.errors import InputError
+from coldbelief.estimators.loading import MODEL_FILE, load
+from coldbelief.files import write_atomically
+from coldbelief.learning.checkpoint import read_tensors, write_tensors
+from coldbelief.report import figures, page
+from coldbelief.studies.baseline import LinearBaseline
+from coldbelief.studies.fitting import Fitted
+from coldbelief.studies.metrics import N_RESAMPLES
+from coldbelief.studies.results import Result
+from coldbelief.workflows.spreadsheet import write_csv
+
+_COMPANION_FILE = "baseline.safetensors"
+_OUTPUTS = (MODEL_FILE, _COMPANION_FILE, "metrics.json", "predictions.csv", "report.html", "figures")
+_WORK = ".unfinished"
+
+
+@contextmanager
+def claim(folder: Path) -> Iterator[Path]:
+    """Hold the folder for one command, and give a place for its checkpoints, which success removes.
+
+    ``metrics.json`` is written last and marks a finished run. Other outputs may be replaced only if this
+    command began to write them and was interrupted.
+    """
+    work, existed = folder / _WORK, folder.exists()
+    if existed and not folder.is_dir():
+        raise InputError(f"{folder} is a file; --out needs a folder.")
+    _refuse_results(folder)
+    work.mkdir(parents=True, exist_ok=True)
+    lock = filelock.FileLock(work / "lock")
+    try:
+        lock.acquire(blocking=False)
+    except filelock.Timeout as error:
+        raise InputError(f"Another coldbelief command is working in {folder}.") from error
+    finished = False
+    try:
+        _refuse_results(folder)
+        yield work
+        finished = True
+    finally:
+        keep = not finished and any(path.name != "lock" for path in work.iterdir())
+        lock.release()
+        if not keep:
+            shutil.rmtree(work, ignore_errors=True)
+        if not existed:
+            with suppress(OSError):
+                folder.rmdir()  # succeeds only if a refusal left it empty
+
+
+def _refuse_results(folder: Path) -> None:
+    protected = ["metrics.json"] if (folder / _WORK / "writing").exists() else _OUTPUTS
+    if found := [name for name in protected if (folder / name).exists()]:
+        raise InputError(f"{folder} already holds results ({', '.join(found)}). Choose another --out, or remove it.")
+
+
+def write_outputs(folder: Path, drawn: dict[str, str], report: str, metrics: dict) -> None:
+    (folder / _WORK / "writing").touch()
+    for name, svg in drawn.items():
+        write_atomically(folder / "figures" / f"{name}.svg", svg)
+    write_atomically(folder / "report.html", report.encode(errors="backslashreplace"))
+    write_atomically(folder / "metrics.json", json.dumps({**metrics, "versions": page.versions()}, indent=1) + "\n")
+
+
+def write_result(folder: Path, result: Result, fitted: Fitted | None, note: str = "") -> None:
+    (folder / _WORK / "writing").touch()
+    if fitted:
+        fitted.model.save(folder / MODEL_FILE)
+        assert fitted.baseline
+        arrays = {"weights": fitted.baseline.weights, "bias": fitted.baseline.bias, "seen": fitted.seen}
+        write_tensors(folder / _COMPANION_FILE, {name: torch.tensor(array) for name, array in arrays.items()}, {})
+    write_csv(folder / "predictions.csv", result.predictions)
+    drawn = figures.draw_all(result)
+    report = page.render("classification.html", result=result, figures=drawn, note=note, n_resamples=N_RESAMPLES)
+    write_outputs(folder, drawn, report, result.metrics)
+
+
+def read_fitted(run: Path) -> Fitted:
+    """A run's model, with its baseline and the digests of what it saw. A bare model file has neither."""
+    model, companion = load(run), run / _COMPANION_FILE
+    if not companion.is_file():
+        return Fitted(model, None, torch.empty(0).numpy())
+    with read_tensors(companion, "baseline") as (tensors, _):
+        return Fitted(model, LinearBaseline(tensors["weights"].numpy(), tensors["bias"].numpy()), tensors["seen"].numpy())
