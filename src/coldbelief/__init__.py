@@ -9,6 +9,9 @@ __version__ = "0.1.0"
 _HOMES = {
     "RBM": "rbm",
     "ConvDBNClassifier": "conv",
+    "DBNClassifier": "dbn",
+    "BoltzmannMachine": "boltzmann",
+    "NBMF": "nbmf",
     "load": "loading",
 }
 __all__ = list(_HOMES)

@@ -9,8 +9,18 @@ class InputError(ColdbeliefError, ValueError):
     """A file, array or setting cannot be used."""
 
 
-class UnreadableImageError(InputError):
-    """One image cannot be decoded."""
+class UnusableImageError(InputError):
+    """A model cannot take the image at ``index``. Whoever knows its file can say so with `naming`."""
+
+    def __init__(self, index: int, problem: str) -> None:
+        super().__init__(index, problem)
+        self.index, self.problem = index, problem
+
+    def __str__(self) -> str:
+        return self.naming(f"Image {self.index}")
+
+    def naming(self, name: str) -> str:
+        return f"{name} {self.problem}."
 
 
 class TooLargeError(InputError):

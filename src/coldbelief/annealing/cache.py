@@ -22,7 +22,8 @@ def layout_for(chip: WorkingGraph, problem: Ising) -> Layout | None:
     """The problem's copies on the chip, or None if it does not fit."""
     graph = "x".join(map(str, problem.layers))
     if len(problem.layers) == 1:
-        graph += "-" + hashlib.sha256(np.stack([problem.first, problem.second]).tobytes()).hexdigest()[:16]
+        edges = np.stack([problem.first, problem.second]).tobytes() + repr(problem.labels).encode()
+        graph += "-" + hashlib.sha256(edges).hexdigest()[:16]
     key = f"{chip.identity}-{graph}"
     if key not in _layouts:
         folder = Path(os.environ.get("COLDBELIEF_CACHE") or platformdirs.user_cache_dir("coldbelief"))

@@ -70,9 +70,36 @@ class Device:
         ``chain_strength`` is a share of the strongest coupling that the chip allows under any gauge.
         """
         layout = self.layout(problem)
+        n_reads = -(-n_samples // layout.n_copies)
+        reads = self._read_copies(layout, problem, n_reads, -(-MIN_GAUGES // layout.n_copies), scale, chain_strength, rng)
+        # Answers may come sorted by energy, so a prefix of them would be too cold.
+        return reads._replace(bits=reads.bits[np.resize(rng.permutation(len(reads.bits)), n_samples)])
+
+    def read_each(
+        self, problem: Ising, biases: np.ndarray, n_reads: int, chain_strength: float, rng: np.random.Generator
+    ) -> np.ndarray:
+        """Low-energy bits of shape (rows, reads, spins), for the problem with each row of ``biases`` in turn.
+
+        Each copy on the chip takes a different row, at the largest scale that the chip allows.
+        """
+        layout, results = self.layout(problem), []
+        for start in range(0, len(biases), layout.n_copies):
+            rows = biases[start : start + layout.n_copies]
+            shape = layout.n_copies, layout.n_spins
+            together = problem._replace(biases=np.resize(rows, shape))
+            bits = self._read_copies(layout, together, n_reads, 1, np.inf, chain_strength, rng).bits.reshape(-1, *shape)
+            results.append(bits[np.arange(n_reads) % len(bits), : len(rows)])
+        return np.concatenate(results, axis=1).swapaxes(0, 1)
+
+    def _read_copies(
+        self, layout: Layout, problem: Ising, n_reads: int, n_gauges: int, scale: float, chain_strength: float,
+        rng: np.random.Generator,
+    ) -> Reads:  # fmt: skip
         strength = chain_strength * (self.limits[1] if np.isfinite(self.limits[1]) else 1.0)
         scale = min(scale, layout.largest_scale(problem, strength, self.limits))
-        n_calls, n_reads = self._split(layout, n_samples)
+        scale = scale if np.isfinite(scale) else 1.0
+        n_calls = min(n_reads, max(n_gauges, -(-n_reads // self._most_reads(len(layout.labels)))))
+        n_reads = -(-n_reads // n_calls)
         programs = [layout.program(problem, scale, strength, rng) for _ in range(n_calls)]
         # Submit everything before reading anything, so that a remote solver can queue the calls together.
         answers = [self._submit(layout, program, n_reads, rng) for program in programs]
@@ -80,29 +107,24 @@ class Device:
             layout.read_out(self._spins(answer, layout), program.gauge, rng)
             for answer, program in zip(answers, programs, strict=True)
         ]
-        bits = np.concatenate([bits for bits, _ in results])
-        # Answers may come sorted by energy, so a prefix of them would be too cold.
-        chosen = np.resize(rng.permutation(len(bits)), n_samples)
         seconds = sum(answer.info.get("timing", {}).get("qpu_access_time", 0.0) for answer in answers) / 1e6
-        return Reads(bits[chosen], scale, float(np.mean([broken for _, broken in results])), seconds)
+        broken = float(np.mean([share for _, share in results]))
+        return Reads(np.concatenate([bits for bits, _ in results]), scale, broken, seconds)
 
     def _access_us(self, n_qubits: int, n_reads: int) -> float:
         """The solver's own estimate of what it will bill, or zero if it has none."""
         estimate = getattr(getattr(self.sampler, "solver", self.sampler), "estimate_qpu_access_time", None)
         return float(estimate(n_qubits, num_reads=n_reads, **self.options)) if estimate else 0.0
 
-    def _split(self, layout: Layout, n_samples: int) -> tuple[int, int]:
-        """The number of calls and the reads in each: enough gauges, and within the caps on one call."""
-        properties, n_qubits = self.sampler.properties, len(layout.labels)
-        n_reads = -(-n_samples // layout.n_copies)
-        most = properties.get("num_reads_range", (1, n_reads))[1]
-        fixed = self._access_us(n_qubits, 0)
+    def _most_reads(self, n_qubits: int) -> int:
+        """In one call, under the caps on reads and on duration."""
+        properties = self.sampler.properties
+        most, fixed = properties.get("num_reads_range", (1, 2**31))[1], self._access_us(n_qubits, 0)
         if fixed and "problem_run_duration_range" in properties:
             # The cap covers less than the access time does, so this errs on the safe side.
             per_read = self._access_us(n_qubits, 1) - fixed
             most = min(most, int((properties["problem_run_duration_range"][1] - fixed) / per_read))
-        n_calls = min(n_reads, max(-(-MIN_GAUGES // layout.n_copies), -(-n_reads // max(most, 1))))
-        return n_calls, -(-n_reads // n_calls)
+        return max(most, 1)
 
     def _submit(self, layout: Layout, program: Program, n_reads: int, rng: np.random.Generator) -> dimod.SampleSet:
         bqm = dimod.BinaryQuadraticModel.from_numpy_vectors(

@@ -32,6 +32,10 @@ def find_copies(chip: WorkingGraph, problem: Ising) -> list[Copy]:
     """Copies as lists of chains of qubit positions; none if the problem does not fit."""
     if len(problem.couplings) > len(chip.edges) or len(problem.biases) > len(chip.labels):
         return []
+    if problem.labels and all(label in chip.position for label in problem.labels):
+        own = np.array([chip.position[label] for label in problem.labels])
+        if chip.joined(own[problem.first], own[problem.second]).all():
+            return [own[:, None].tolist()]
     graph = chip.to_networkx()
     copies = _tile(chip, graph, problem) if chip.family else []
     if not copies and not (chip.family and _is_complete(problem)):

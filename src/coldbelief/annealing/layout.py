@@ -57,15 +57,19 @@ class Layout:
 
     def _logical_edges(self, problem: Ising, first: np.ndarray, second: np.ndarray) -> np.ndarray:
         """The logical edge that each coupler could carry, or -1."""
-        if not len(first):
-            return first
+        if not len(first) or not len(problem.couplings):
+            return np.full(len(first), -1)
         numbers = np.arange(1, len(problem.couplings) + 1)
         table = sparse.csr_array((numbers, (problem.first, problem.second)), shape=(self.n_spins,) * 2)
         return (table + table.T)[self._spin[first], self._spin[second]] - 1
 
     def spread(self, problem: Ising) -> tuple[np.ndarray, np.ndarray]:
-        """Each bias divided along its chain, and each coupling over the couplers between its two chains."""
-        return problem.biases[self._spin] / self.lengths[self._chain], problem.couplings[self._edge] * self._share
+        """Each bias divided along its chain, and each coupling over the couplers between its two chains.
+
+        Biases of shape (copies, spins) give each copy its own.
+        """
+        biases = problem.biases.ravel()[self._chain if problem.biases.ndim == 2 else self._spin]
+        return biases / self.lengths[self._chain], problem.couplings[self._edge] * self._share
 
     def largest_scale(self, problem: Ising, chain_strength: float, limits: tuple[float, float, float]) -> float:
         """The most that the problem can be scaled by and stay within the limits, with chains mostly whole."""
@@ -78,7 +82,7 @@ class Layout:
         if self.lengths.max() > 1:
             # The typical pull on a chain from neighbours of random sign should not exceed its strength.
             needs.append(np.sqrt(2 * np.square(problem.couplings).sum() / self.n_spins) / chain_strength)
-        return 1 / max(*needs, 1e-12)
+        return float(1 / max(needs)) if max(needs) > 1e-200 else np.inf
 
     def _per_qubit(self, couplers: slice, values: np.ndarray | None) -> np.ndarray:
         first, second = (np.bincount(end[couplers], values, len(self.labels)) for end in (self.first, self.second))

@@ -18,14 +18,14 @@ def _sizes(text: str | None) -> tuple[int, ...] | None:
     return tuple(int(part) for part in text.split(","))
 
 
-Data = Annotated[Path, typer.Argument(metavar="DATA", help="Class folders, a CSV, TSV or XLSX table, or an .npz.")]
+Data = Annotated[Path, typer.Argument(metavar="DATA", help="Class folders, a table of paths or features, an .npz, or MNIST.")]
 Run = Annotated[Path, typer.Argument(metavar="RUN", help="A run folder, or a model file.")]
 Out = Annotated[Path, typer.Option(help="The folder for the results.")]
 Seed = Annotated[int, typer.Option(min=0, max=2**31, help="Fixes the split and the training.")]
 
 Sampler = Annotated[
     str | None,
-    _in_panel("Model", "annealer, cd, pcd, population, exact or none. Default: annealer where a layer fits, else pcd."),
+    _in_panel("Model", "annealer, cd, pcd, tempering, population, exact or none. Default: annealer where a layer fits, else pcd."),
 ]
 Chip = Annotated[str | None, _in_panel("Model", "A simulated chip: advantage2 (default), advantage or dw2x.")]
 Layers = Annotated[str | None, _in_panel("Model", "Units in each layer, such as 24,32,64,96.", callback=_sizes)]
@@ -43,5 +43,8 @@ Group = Annotated[
 ]
 GroupPattern = Annotated[
     str | None, _in_panel("Data", "A regular expression that finds the patient in a file name, such as '^(P\\d+)_'.")
+]
+Features = Annotated[
+    str | None, _in_panel("Data", "A table's feature columns: names, patterns or FIRST:LAST, separated by commas.")
 ]
 Positive = Annotated[str | None, _in_panel("Data", "Of two classes, the one that sensitivity is about.")]

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageOps
 
-from coldbelief.errors import UnreadableImageError
+from coldbelief.errors import InputError
 
 MAX_PIXELS = 64_000_000
 # Pillow knows many more, some by running other programs.
@@ -29,11 +29,11 @@ def read_image(path: Path) -> np.ndarray:
             ImageOps.exif_transpose(image, in_place=True)
             return _pixels(image)
     except FileNotFoundError as error:
-        raise UnreadableImageError(f"{path} does not exist.") from error
+        raise InputError(f"{path} does not exist.") from error
     except Image.UnidentifiedImageError as error:
-        raise UnreadableImageError(f"{path} is damaged, or is not an image.") from error
+        raise InputError(f"{path} is damaged, or is not an image.") from error
     except (OSError, ValueError, SyntaxError, EOFError, TypeError, Image.DecompressionBombError) as error:
-        raise UnreadableImageError(f"{path} cannot be read: {error}.") from error
+        raise InputError(f"{path} cannot be read: {error}.") from error
 
 
 def _pixels(image: Image.Image) -> np.ndarray:

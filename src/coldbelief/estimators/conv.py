@@ -13,10 +13,10 @@ from sklearn.utils.validation import check_is_fitted
 from torch import Tensor, nn
 from torch.nn import functional
 
-from coldbelief.errors import InputError
+from coldbelief.errors import UnusableImageError
 from coldbelief.estimators.stack import StackClassifier, describe_layer
 from coldbelief.learning.batches import stream, updates_per_epoch
-from coldbelief.learning.calibration import calibrate
+from coldbelief.learning.calibration import calibrate, calibrated_loss
 from coldbelief.learning.checkpoint import Checkpoint, Tensors, nest, unnest
 from coldbelief.learning.convnet import ConvNet
 from coldbelief.learning.filters import pretrain_filters
@@ -26,6 +26,7 @@ from coldbelief.learning.readout import MAX_ROWS, Readout, pixel_range
 from coldbelief.learning.threads import parallel_map, reproducible_threads
 from coldbelief.models import GaussianRBM
 from coldbelief.progress import track
+from coldbelief.samplers import Sampler
 
 _PRETRAINING_CROPS = 1024
 _LABEL_SMOOTHING = 0.05
@@ -74,16 +75,12 @@ class ConvDBNClassifier(StackClassifier):
     """
 
     _parameter_constraints: ClassVar[dict[str, Any]] = {
+        **StackClassifier._parameter_constraints,
         "n_filters": ["array-like"],
         "image_size": [Interval(Integral, 1, 2048, closed="both"), None],
         "pretrain_updates": [Interval(Integral, 1, None, closed="left")],
-        "max_epochs": [Interval(Integral, 0, None, closed="left")],
-        "batch_size": [Interval(Integral, 1, None, closed="left")],
         "learning_rate": [Interval(Real, 0, None, closed="neither")],
-        "weight_decay": [Interval(Real, 0, None, closed="left")],
         "augment": ["boolean"],
-        "validation_fraction": [Interval(Real, 0, 1, closed="left")],
-        "random_state": ["random_state"],
     }
 
     def __init__(
@@ -131,24 +128,19 @@ class ConvDBNClassifier(StackClassifier):
         ends with the same model.
         """
         self._validate_params()
-        if not len(self.n_filters) or not all(isinstance(n, Integral) and 0 < int(n) <= 1024 for n in self.n_filters):
-            raise InputError(f"n_filters needs one or more whole numbers from 1 to 1,024, not {self.n_filters}.")
+        self._check_sizes("n_filters", 1024)
         X = _one_by_one(X)
         labels = self._encode_labels(y, len(X))
         keeps_format = isinstance(X, ImageStore) and self.image_size in (None, X.format.size)
         self._build(X.format if keeps_format else ImageFormat.survey(X, self.image_size))
-        shapes = [
-            GaussianRBM.initial(torch.zeros(layer.filters[0].numel()), len(layer.filters), stream(0, "shape"))
-            for layer in self.network_.conv_layers()
-        ]
+        shapes = [GaussianRBM.blank(layer.filters[0].numel(), len(layer.filters)) for layer in self.network_.conv_layers()]
         with reproducible_threads(), self._layer_samplers("auto", shapes) as samplers:
             images, held, unlabelled = (
                 ImageStore.of(_one_by_one([] if each is None else each), self.image_format_)
                 for each in (X, X_val, X_unlabelled)
             )
             held_labels = labels[:0] if X_val is None else self._encode_validation(y_val, len(held))
-            group_codes = [] if groups is None else np.unique(groups, return_inverse=True)[1]
-            data = images.digests, labels, group_codes, held.digests, held_labels, unlabelled.digests
+            data = images.digests, labels, self._group_codes(groups), held.digests, held_labels, unlabelled.digests
             seed, folder = self._seed_and_checkpoint(checkpoint, *data)
             if X_val is None:
                 kept, out = self._hold_out(labels, groups, seed)
@@ -170,7 +162,7 @@ class ConvDBNClassifier(StackClassifier):
         self.readout_ = Readout(image_format.channels, self.n_filters, len(self.classes_))
 
     def _pretrain(
-        self, images: ImageStore, unlabelled: ImageStore, samplers: list[Any], seed: int, folder: Checkpoint
+        self, images: ImageStore, unlabelled: ImageStore, samplers: list[Sampler], seed: int, folder: Checkpoint
     ) -> None:
         rng = stream(seed, "start")
         n_images = len(images) + len(unlabelled)
@@ -180,7 +172,7 @@ class ConvDBNClassifier(StackClassifier):
         self.network_.initialise(views, rng)
         self.readout_.pixel_range.copy_(torch.tensor(pixel_range(views)))
         layers = pretrain_filters(self.network_, views, samplers, self.pretrain_updates, seed, folder)
-        self.pretraining_ = [describe_layer(sampler, **layer) for sampler, layer in zip(samplers, layers, strict=False)]
+        self.pretraining_ = [describe_layer(sampler, *layer) for sampler, layer in zip(samplers, layers, strict=True)]
         self.pretrained_filters_ = self.filters_
 
     def _finetune(self, task: "_CropTask", seed: int, folder: Checkpoint) -> None:
@@ -205,7 +197,7 @@ class ConvDBNClassifier(StackClassifier):
             pixels = images[index] if formatted else self.image_format_.apply(images[index], index)
             brightest = float(as_fractions(pixels.max(keepdims=True)).item())
             if (low, high) == (0, 1) and brightest > 4:
-                raise InputError(f"Image {index} reaches {brightest:.3g} where white was 1 in training. Rescale it.")
+                raise UnusableImageError(index, f"reaches {brightest:.3g} where white was 1 in training; rescale it")
             logits, statistics = self.readout_.describe(self.network_, pixels)
             return np.stack([logits.numpy(), self.readout_(statistics).numpy()])
 
@@ -220,22 +212,14 @@ class ConvDBNClassifier(StackClassifier):
     def _export(self) -> tuple[Tensors, dict[str, Any]]:
         tensors = nest(network=self.network_.state_dict(), readout=self.readout_.state_dict())
         tensors["pretrained_filters"] = torch.from_numpy(self.pretrained_filters_)
-        return tensors, {
-            "classes": self._export_classes(),
-            "image_format": asdict(self.image_format_),
-            "blend": self.blend_,
-            "pretraining": self.pretraining_,
-            "validation_losses": self.validation_losses_,
-        }
+        return tensors, {**self._export_shared(), "image_format": asdict(self.image_format_)}
 
     def _restore(self, tensors: Tensors, fitted: dict[str, Any]) -> None:
-        self._restore_classes(fitted["classes"])
+        self._restore_shared(fitted)
         self._build(ImageFormat(**fitted["image_format"]))
         self.network_.load_state_dict(unnest(tensors, "network"))
         self.readout_.load_state_dict(unnest(tensors, "readout"))
         self.pretrained_filters_ = tensors["pretrained_filters"].numpy()
-        self.blend_ = np.array(fitted["blend"])
-        self.pretraining_, self.validation_losses_ = fitted["pretraining"], fitted["validation_losses"]
 
 
 def _one_by_one(images: Any) -> Any:
@@ -263,4 +247,4 @@ class _CropTask:
         if not len(self.held):
             return None
         logits = parallel_map(torch.no_grad()(lambda row: network(as_fractions(self.held[row])[None])), range(len(self.held)))
-        return float(functional.cross_entropy(torch.cat(list(logits)), torch.from_numpy(self.held_labels)))
+        return calibrated_loss(torch.cat(list(logits)).numpy(), self.held_labels)

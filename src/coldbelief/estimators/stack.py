@@ -1,13 +1,16 @@
 """What the two deep classifiers share: labels, validation rows, and a sampler for each layer."""
 
+from abc import abstractmethod
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
-from typing import Any
+from contextlib import contextmanager
+from numbers import Integral, Real
+from typing import Any, ClassVar
 
 import numpy as np
 from scipy.special import softmax
 from sklearn.base import ClassifierMixin
 from sklearn.utils import column_or_1d
+from sklearn.utils._param_validation import Interval
 from sklearn.utils.multiclass import check_classification_targets
 
 from coldbelief.errors import InputError, TooLargeError
@@ -16,15 +19,27 @@ from coldbelief.grouping import deal
 from coldbelief.learning.pretrain import History
 from coldbelief.models import Model
 from coldbelief.samplers import Annealer, Sampler
-from coldbelief.samplers.names import name_of, sampler_for
+from coldbelief.samplers.names import name_of, opened, sampler_for
 
 
 class StackClassifier(ClassifierMixin, Estimator):
+    _parameter_constraints: ClassVar[dict[str, Any]] = {
+        "sampler": [Sampler, str, None],
+        "max_epochs": [Interval(Integral, 0, None, closed="left")],
+        "batch_size": [Interval(Integral, 1, None, closed="left")],
+        "weight_decay": [Interval(Real, 0, None, closed="left")],
+        "validation_fraction": [Interval(Real, 0, 1, closed="left")],
+        "random_state": ["random_state"],
+    }
+
     sampler: Any
     validation_fraction: float
+    blend_: np.ndarray
+    pretraining_: list[dict[str, Any]]
+    validation_losses_: list[float]
 
-    def _logits(self, X: Any) -> np.ndarray:
-        raise NotImplementedError
+    @abstractmethod
+    def _logits(self, X: Any) -> np.ndarray: ...
 
     def predict_proba(self, X: Any) -> np.ndarray:
         """Probabilities of shape (rows, classes), in the order of ``classes_``, calibrated on validation data."""
@@ -33,6 +48,15 @@ class StackClassifier(ClassifierMixin, Estimator):
     def predict(self, X: Any) -> np.ndarray:
         best = self._logits(X).argmax(axis=1)
         return self.classes_[best]
+
+    def _check_sizes(self, name: str, most: int) -> None:
+        sizes = getattr(self, name)
+        if not 0 < len(sizes) <= 32 or not all(isinstance(size, Integral) and 0 < int(size) <= most for size in sizes):
+            raise InputError(f"{name} needs 1 to 32 whole numbers from 1 to {most:,}, not {sizes}.")
+
+    @staticmethod
+    def _group_codes(groups: Any) -> np.ndarray:
+        return np.unique([] if groups is None else groups, return_inverse=True)[1]
 
     def _encode_labels(self, y: Any, n_rows: int) -> np.ndarray:
         y = column_or_1d(y, warn=True)
@@ -60,25 +84,30 @@ class StackClassifier(ClassifierMixin, Estimator):
         return np.flatnonzero(~held), np.flatnonzero(held)
 
     @contextmanager
-    def _layer_samplers(self, default: str, shapes: Sequence[Model]) -> Iterator[list[Sampler | None]]:
-        """An open sampler for each layer, or none. Every layer is checked before any is trained."""
+    def _layer_samplers(self, default: str, shapes: Sequence[Model]) -> Iterator[list[Sampler]]:
+        """An open sampler for each layer, or none at all. Every layer is checked before any is trained."""
         choice = default if self.sampler is None else self.sampler
-        with ExitStack() as opened:
-            if isinstance(choice, Sampler):
-                opened.enter_context(choice)
-            samplers: list[Sampler | None] = []
-            for number, shape in enumerate(shapes, 1):
+        with opened(choice):
+            samplers = []
+            for number, shape in enumerate([] if choice == "none" else shapes, 1):
                 try:
-                    samplers.append(None if choice == "none" else sampler_for(choice, shape))
+                    samplers.append(sampler_for(choice, shape))
                 except TooLargeError as error:
                     raise TooLargeError(f"Layer {number}: {error}") from error
             yield samplers
 
-    def _export_classes(self) -> dict[str, Any]:
-        return {"values": self.classes_, "dtype": self.classes_.dtype.str}
+    def _export_shared(self) -> dict[str, Any]:
+        return {
+            "classes": {"values": self.classes_, "dtype": self.classes_.dtype.str},
+            "blend": self.blend_,
+            "pretraining": self.pretraining_,
+            "validation_losses": self.validation_losses_,
+        }
 
-    def _restore_classes(self, saved: dict[str, Any]) -> None:
-        self.classes_ = np.array(saved["values"], saved["dtype"])
+    def _restore_shared(self, fitted: dict[str, Any]) -> None:
+        self.classes_ = np.array(fitted["classes"]["values"], fitted["classes"]["dtype"])
+        self.blend_ = np.array(fitted["blend"], float)
+        self.pretraining_, self.validation_losses_ = fitted["pretraining"], fitted["validation_losses"]
 
 
 def describe_layer(sampler: Sampler, model: Model, history: History) -> dict[str, Any]:

@@ -33,8 +33,8 @@ def open_stream(seeds: Any, block: int) -> Any:
 def next_word(stream: Any) -> Any:
     """Returns the advanced stream and eight random 32-bit words."""
     s0, s1, s2, s3 = stream
-    total = s0 + s3
-    word = ((total << 7) | (total >> 25)) + s0
+    summed = s0 + s3
+    word = ((summed << 7) | (summed >> 25)) + s0
     s2, s3 = s2 ^ s0, s3 ^ s1
     return (s0 ^ s3, s1 ^ s2, s2 ^ (s1 << 9), (s3 << 11) | (s3 >> 21)), word
 

@@ -1,5 +1,7 @@
 """Block Gibbs sweeps of a binary RBM, on the kernel that suits its size."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from coldbelief.kernels.gibbs_flips import FlipSweeps
@@ -19,13 +21,28 @@ class GibbsKernel:
 
         Takes bits of shape (chains, visible) and returns bits of shape (chains, visible + hidden).
         """
-        n_chains = len(visible)
-        padded = np.zeros((n_chains, -(-self._n_visible // 64) * 64), np.uint8)
-        padded[:, : self._n_visible] = visible
-        visible_words = np.packbits(padded, bitorder="little").view(np.uint64).reshape(n_chains, -1)
-        hidden_words = np.zeros((n_chains, -(-self._n_hidden // 64)), np.uint64)
-        self._sweeps.run(visible_words, hidden_words, beta, n_sweeps, rng)
-        return np.hstack([_unpack(visible_words, self._n_visible), _unpack(hidden_words, self._n_hidden)])
+        words = _pack(visible), np.zeros((len(visible), -(-self._n_hidden // 64)), np.uint64)
+        self._sweeps.run(*words, beta, n_sweeps, rng)
+        return np.hstack([_unpack(words[0], self._n_visible), _unpack(words[1], self._n_hidden)])
+
+
+def anneal(
+    parameters: Sequence[np.ndarray], base: np.ndarray, visible: np.ndarray, betas: np.ndarray, rng: np.random.Generator
+) -> tuple[np.ndarray, np.ndarray]:
+    """Sweep through ``betas``, from or to independent units with visible log odds ``base``.
+
+    Returns the last visible bits, and each chain's log importance weight.
+    """
+    weights, visible_bias, hidden_bias = parameters
+    words = _pack(visible), np.zeros((len(visible), -(-len(hidden_bias) // 64)), np.uint64)
+    log_weights = FlipSweeps(weights, visible_bias, hidden_bias, base).anneal(*words, betas, rng)
+    return _unpack(words[0], len(visible_bias)), log_weights
+
+
+def _pack(bits: np.ndarray) -> np.ndarray:
+    padded = np.zeros((len(bits), -(-bits.shape[1] // 64) * 64), np.uint8)
+    padded[:, : bits.shape[1]] = bits
+    return np.packbits(padded, bitorder="little").view(np.uint64).reshape(len(bits), -1)
 
 
 def _unpack(words: np.ndarray, n_units: int) -> np.ndarray:

@@ -5,39 +5,60 @@ a matrix product. Weights are cut into tiles of 64 targets, and a block of chain
 is in cache.
 """
 
+from functools import cache
 from typing import Any
 
 import numpy as np
 
 from coldbelief.kernels.draws import LOG2_E, accept, exp2, next_word, open_stream, seed_streams
 from coldbelief.kernels.runtime import aligned_zeros, helper, kernel, run_blocks
-from coldbelief.kernels.simd import count_bits, load, lowest_bit, pack, store
+from coldbelief.kernels.simd import count_bits, load, lowest_bit, pack, splat, store, total, where
 
 _TILE = 64
-_BLOCK = 64
+_BLOCK = 32
 # Fields are summed afresh this often, so that rounding errors cannot pile up.
 _REFRESH_SWEEPS = 32
 
 
 class FlipSweeps:
-    """Sweeps of one RBM, with weights of shape (hidden, visible)."""
+    """Sweeps of one RBM, with weights of shape (hidden, visible).
 
-    def __init__(self, weights: np.ndarray, visible_bias: np.ndarray, hidden_bias: np.ndarray) -> None:
-        self._up, self._down = _tile(weights.T, hidden_bias), _tile(weights, visible_bias)
+    ``base`` is a part of the visible bias that temperature leaves alone.
+    """
+
+    def __init__(
+        self, weights: np.ndarray, visible_bias: np.ndarray, hidden_bias: np.ndarray, base: np.ndarray | None = None
+    ) -> None:
+        self._up = _tile(weights.T, hidden_bias)
+        self._down = _tile(weights, visible_bias if base is None else visible_bias - base)
+        self._base = np.zeros(len(self._down) * _TILE, np.float32)
+        if base is not None:
+            self._base[: len(base)] = -LOG2_E * base
         self._n_weights = weights.size
 
     def run(
         self, visible: np.ndarray, hidden: np.ndarray, beta: float, n_sweeps: int, rng: np.random.Generator
     ) -> None:
         """Advance chains in place. Both layers are packed bits, of shape (chains, words)."""
-        n_blocks = -(-len(visible) // _BLOCK)
-        arguments = visible, hidden, np.float32(-beta * LOG2_E), n_sweeps, seed_streams(rng, n_blocks)
-        run_blocks(self._run_range, n_blocks, len(visible) * n_sweeps * self._n_weights / 2, *arguments)
+        self._run(False, visible, hidden, np.array([beta], float), n_sweeps, rng)
 
-    def _run_range(self, first: int, last: int, visible: np.ndarray, *arguments: Any) -> None:
-        n_chains = min(_BLOCK, len(visible))
-        up, down = _workspace(self._up, n_chains), _workspace(self._down, n_chains)
-        _flip_sweeps(first, last, up, down, visible, *arguments)
+    def anneal(self, visible: np.ndarray, hidden: np.ndarray, betas: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        """Sweep at each of ``betas`` but the last. Returns each chain's sum of tempered log weight times rise."""
+        return self._run(True, visible, hidden, betas, len(betas) - 1, rng)
+
+    def _run(
+        self, annealed: bool, visible: np.ndarray, hidden: np.ndarray, betas: np.ndarray, n_sweeps: int,
+        rng: np.random.Generator,
+    ) -> np.ndarray:  # fmt: skip
+        n_blocks, n_chains = -(-len(visible) // _BLOCK), min(_BLOCK, len(visible))
+        sums, seeds, sweeps = np.zeros(len(visible)), seed_streams(rng, n_blocks), _compile(annealed)
+
+        def run_range(first: int, last: int) -> None:
+            up, down = _workspace(self._up, n_chains), _workspace(self._down, n_chains)
+            sweeps(first, last, up, down, visible, hidden, self._base, betas, n_sweeps, sums, seeds)
+
+        run_blocks(run_range, n_blocks, len(visible) * n_sweeps * self._n_weights / 2)
+        return sums
 
 
 def _tile(weights: np.ndarray, bias: np.ndarray) -> np.ndarray:
@@ -97,34 +118,47 @@ def _list_changes(workspace: Any, sources: Any, start: int, n_chains: int, refre
 
 
 @helper
-def _draw_layer(workspace: Any, targets: Any, start: int, n_chains: int, gain: Any, stream: Any) -> Any:
+def _sum_rows(workspace: Any, tile: int, chain: int, n_chains: int) -> Any:
     tiles, fields, _, rows, bounds = workspace
-    n_tiles, n_rows, _ = tiles.shape
-    for tile in range(n_tiles):
-        weights = tiles[tile]
-        for chain in range(n_chains):
-            slot = (tile * n_chains + chain) * _TILE
-            afresh = bounds[chain + 1, 2]
-            field = load(weights, (n_rows - 1) * _TILE, _TILE) if afresh else load(fields, slot, _TILE)
-            for row in range(bounds[chain, 1], bounds[chain + 1, 0]):
-                field = field + load(weights, rows[row], _TILE)
-            for row in range(bounds[chain + 1, 0], bounds[chain + 1, 1]):
-                field = field - load(weights, rows[row], _TILE)
-            store(fields, slot, field)
-            stream, word = next_word(stream)
-            targets[start + chain, tile] = pack(accept(word, exp2(field * gain, _TILE), _TILE))
-    return stream
+    weights, slot = tiles[tile], (tile * n_chains + chain) * _TILE
+    afresh = bounds[chain + 1, 2]
+    field = load(weights, (len(weights) - 1) * _TILE, _TILE) if afresh else load(fields, slot, _TILE)
+    for row in range(bounds[chain, 1], bounds[chain + 1, 0]):
+        field = field + load(weights, rows[row], _TILE)
+    for row in range(bounds[chain + 1, 0], bounds[chain + 1, 1]):
+        field = field - load(weights, rows[row], _TILE)
+    store(fields, slot, field)
+    return field
 
 
-@kernel()
-def _flip_sweeps(
-    first: int, last: int, up: Any, down: Any, visible: Any, hidden: Any, gain: Any, n_sweeps: int, seeds: Any
-) -> None:
-    for block in range(first, last):
-        stream = open_stream(seeds, block)
-        start = block * _BLOCK
-        n_chains = min(_BLOCK, len(visible) - start)
-        for half in range(2 * n_sweeps):
-            workspace, sources, targets = (down, hidden, visible) if half % 2 else (up, visible, hidden)
-            _list_changes(workspace, sources, start, n_chains, half // 2 % _REFRESH_SWEEPS == 0)
-            stream = _draw_layer(workspace, targets, start, n_chains, gain, stream)
+@cache
+def _compile(annealed: bool) -> Any:
+    @kernel(annealed)
+    def flip_sweeps(
+        first: int, last: int, up: Any, down: Any, visible: Any, hidden: Any, base: Any, betas: Any,
+        n_sweeps: int, sums: Any, seeds: Any,
+    ) -> None:  # fmt: skip
+        for block in range(first, last):
+            stream, start = open_stream(seeds, block), block * _BLOCK
+            n_chains = min(_BLOCK, len(visible) - start)
+            for half in range(2 * n_sweeps):
+                sweep, downward = half // 2, half % 2 == 1
+                workspace, sources, targets = (down, hidden, visible) if downward else (up, visible, hidden)
+                tiles, gain = workspace[0], np.float32(-LOG2_E * betas[sweep if annealed else 0])
+                _list_changes(workspace, sources, start, n_chains, sweep % _REFRESH_SWEEPS == 0)
+                for tile in range(len(tiles)):
+                    for chain in range(n_chains):
+                        field = _sum_rows(workspace, tile, chain, n_chains)
+                        exponent = field * gain
+                        if annealed and downward:
+                            exponent = exponent + load(base, tile * _TILE, _TILE)
+                        stream, word = next_word(stream)
+                        drawn = accept(word, exp2(exponent, _TILE), _TILE)
+                        targets[start + chain, tile] = pack(drawn)
+                        if annealed:
+                            # The visible fields already hold the weights, so the hidden layer adds only its bias.
+                            terms = field if downward else load(tiles[tile], (tiles.shape[1] - 1) * _TILE, _TILE)
+                            gained = total(where(drawn, terms, splat(np.float32(0), _TILE)))
+                            sums[start + chain] += gained * (betas[sweep + 1] - betas[sweep])
+
+    return flip_sweeps

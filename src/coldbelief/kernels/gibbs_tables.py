@@ -31,16 +31,19 @@ class TableSweeps:
         self._shape = [size for table in self._fields for size in table.shape[::2]]
         self._largest_field = max(np.abs(table).max(axis=1).sum(axis=0).max() for table in self._fields)
         self._n_weights = weights.size
+        self._tempered: tuple[Any, ...] = (None,)
 
     def run(
         self, visible: np.ndarray, hidden: np.ndarray, beta: float, n_sweeps: int, rng: np.random.Generator
     ) -> None:
         """Advance chains in place. Both layers are packed bits, of shape (chains, 1)."""
         products = bool(beta * self._largest_field < _MAX_PRODUCT_FIELD)
-        up, down = (_temper(table, beta, products) for table in self._fields)
+        tempered = self._tempered
+        if tempered[0] != beta:
+            self._tempered = tempered = beta, *(_temper(table, beta, products) for table in self._fields)
         n_blocks = -(-len(visible) // _BLOCK)
         work = len(visible) * n_sweeps * self._n_weights / 4
-        arguments = visible, hidden, up, down, n_sweeps, seed_streams(rng, n_blocks)
+        arguments = visible, hidden, *tempered[1:], n_sweeps, seed_streams(rng, n_blocks)
         run_blocks(_compile(*self._shape, products), n_blocks, work, *arguments)
 
 

@@ -2,7 +2,7 @@
 
 Numba's automatic vectoriser gives up on table look-ups and on packing comparisons into bits. These
 intrinsics emit LLVM's portable vector instructions instead, which LLVM maps to whatever the processor has.
-Vectors take ``+ - * | ^ << >> <= >``, with a vector of their own type or a scalar on the right.
+Vectors take ``+ - * & | ^ << >> <= >``, with a vector of their own type or a scalar on the right.
 """
 
 import operator
@@ -82,6 +82,7 @@ def _comparison(name: str) -> Callable[[Any, Vector, Any, Any], Any]:
 _define(operator.add, _arithmetic("add"))
 _define(operator.sub, _arithmetic("sub"))
 _define(operator.mul, _arithmetic("mul"))
+_define(operator.and_, _arithmetic("and_"))
 _define(operator.or_, _arithmetic("or_"))
 _define(operator.xor, _arithmetic("xor"))
 _define(operator.lshift, _arithmetic("shl"))
@@ -208,6 +209,19 @@ def pack(typing: Any, mask: Any) -> Any:
         return builder.zext(builder.bitcast(arguments[0], ir.IntType(mask.lanes)), ir.IntType(64))
 
     return types.uint64(mask), emit
+
+
+@intrinsic
+def total(typing: Any, vector: Any) -> Any:
+    """The sum of a float vector whose length is a power of two."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        value, lanes = arguments[0], vector.lanes
+        while lanes := lanes // 2:
+            value = builder.fadd(*(_shuffle(builder, value, list(range(at, at + lanes))) for at in (0, lanes)))
+        return builder.extract_element(value, ir.IntType(32)(0))
+
+    return vector.dtype(vector), emit
 
 
 @intrinsic

@@ -8,6 +8,13 @@ from scipy.special import log_softmax
 _PRIOR_PRECISION = 2.0
 
 
+def calibrated_loss(logits: np.ndarray, labels: np.ndarray) -> float:
+    """Nats a row after temperature scaling. Early stopping should not mind what calibration will mend."""
+    logits = logits.astype(float)
+    logits *= calibrate(logits[:, None], labels, np.ones(1))
+    return float(-log_softmax(logits, axis=1)[np.arange(len(labels)), labels].mean())
+
+
 def calibrate(scores: np.ndarray, labels: np.ndarray, defaults: np.ndarray) -> np.ndarray:
     """Positive weights that blend sets of scores, of shape (rows, sets, classes), into logits.
 

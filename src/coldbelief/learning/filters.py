@@ -1,6 +1,6 @@
 """Greedy pre-training of a convolutional network: each layer's filters are a Gaussian RBM on patches."""
 
-import os
+from itertools import zip_longest
 from collections.abc import Sequence
 from typing import Any
 
@@ -35,7 +35,7 @@ def pretrain_filters(
     """
     records = []
     chunks = [network.standardise(views[start : start + _CHUNK]) for start in range(0, len(views), _CHUNK)]
-    for number, (layer, sampler) in enumerate(zip(network.conv_layers(), samplers, strict=True), 1):
+    for number, (layer, sampler) in enumerate(zip_longest(network.conv_layers(), samplers), 1):
         if sampler is not None:
             name, layer_seed = f"layer {number}", derive_seed(seed, f"layer {number}")
             rng = stream(layer_seed, "patches")
@@ -47,7 +47,7 @@ def pretrain_filters(
             )  # fmt: skip
             filters = (learner.model.parameters[0] @ whitener).view(layer.filters.shape)
             layer.set_filters(filters, X["length"])
-            records.append({"model": learner.model, "history": history})
+            records.append((learner.model, history))
         layer.shift.data.fill_(X['shift'])
         chunks = _advance(layer, chunks)
     return records

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch.nn import functional
 
-from coldbelief.errors import InputError
+from coldbelief.errors import UnusableImageError
 from coldbelief.learning.threads import parallel_map, reproducible_threads
 from coldbelief.progress import track
 
@@ -74,14 +74,15 @@ def _as_array(image: Any, index: int) -> np.ndarray:
     elif pixels.ndim == 3 and pixels.shape[2] not in (1, 3) and pixels.shape[0] in (1, 3):
         pixels = pixels.transpose(1, 2, 0)
     if pixels.ndim != 3 or pixels.shape[2] not in (1, 3) or not pixels.size or pixels.dtype.kind not in "buif":
-        raise InputError(
-            f"Image {index} has shape {pixels.shape} and type {pixels.dtype}; expected numbers of shape "
-            "(height, width), or with 1 or 3 channels first or last."
+        raise UnusableImageError(
+            index,
+            f"has shape {pixels.shape} and type {pixels.dtype}; expected numbers of shape "
+            "(height, width), or with 1 or 3 channels first or last",
         )
     if max(pixels.shape[:2]) > MAX_ASPECT * min(pixels.shape[:2]):
-        raise InputError(f"Image {index} has shape {pixels.shape}: one side is over {MAX_ASPECT} times the other.")
+        raise UnusableImageError(index, f"has shape {pixels.shape}: one side is over {MAX_ASPECT} times the other")
     if pixels.dtype.kind == "f" and not np.isfinite(pixels).all():
-        raise InputError(f"Image {index} contains NaN or infinity.")
+        raise UnusableImageError(index, "contains NaN or infinity")
     return pixels.astype(pixels.dtype.newbyteorder("="), copy=False)
 
 

@@ -11,7 +11,8 @@ from torch import Tensor
 from coldbelief.errors import ChipError, DivergenceError
 from coldbelief.learning.batches import batches, stream, updates_per_epoch
 from coldbelief.learning.checkpoint import Checkpoint, Tensors, nest, unnest
-from coldbelief.models import Model, Moments
+from coldbelief.learning.rows import largest_variance
+from coldbelief.models import GaussianRBM, Model, Moments
 from coldbelief.progress import track
 from coldbelief.samplers import Sampler
 from coldbelief.samplers.base import State
@@ -69,8 +70,19 @@ class Learner(NamedTuple):
         parameters, velocity, means = (
             tuple(part for _, part in sorted(unnest(tensors, group).items())) for group in ("model", "velocity", "means")
         )
-        model = self.model.with_parameters(parameters)
-        return Learner(model, velocity, means, unnest(tensors, "sampler"), int(tensors["n_updates"]))
+        model = self.model.with_parameters(parameters) if parameters else self.model
+        return Learner(model, velocity, means, unnest(tensors, "sampler"), int(tensors.get("n_updates", 0)))
+
+
+def suitable_rate(model: Model, sample: Tensor, batch_size: int) -> float:
+    """A learning rate for this model on rows like these.
+
+    The curvature of the likelihood grows with the data's largest variance, and the noise of a step with the
+    smallness of its batch.
+    """
+    variance = largest_variance(sample)
+    rate = 0.3 / max(variance, 3.0) if isinstance(model, GaussianRBM) else 1.0 / max(variance, 1.0)
+    return rate * min(1.0, batch_size / 128) ** 0.5
 
 
 def update(

@@ -5,5 +5,6 @@ from coldbelief.models.binary import BinaryRBM
 from coldbelief.models.gaussian import GaussianRBM
 from coldbelief.models.ising import Ising
 from coldbelief.models.restricted import RestrictedModel
+from coldbelief.models.visible import VisibleMachine
 
-__all__ = ["BinaryRBM", "GaussianRBM", "Ising", "Model", "Moments", "RestrictedModel"]
+__all__ = ["BinaryRBM", "GaussianRBM", "Ising", "Model", "Moments", "RestrictedModel", "VisibleMachine"]

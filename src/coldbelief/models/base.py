@@ -94,6 +94,33 @@ class Model(ABC):
         """A state drawn for each core."""
         return core
 
+    @abstractmethod
+    def log_partition_over(self, low: Tensor, high: Tensor) -> float:
+        """Log of the summed weight of every core that is a row of ``low`` followed by a row of ``high``."""
+
+    @abstractmethod
+    def states_given(self, visible: Tensor, rng: np.random.Generator) -> Tensor:
+        """A state drawn for each visible row."""
+
+    @abstractmethod
+    def anneal(self, states: Tensor, betas: np.ndarray, base: Tensor, rng: np.random.Generator) -> tuple[Tensor, Tensor]:
+        """Sweep along ``betas``, where 1 is this model and 0 is independent bits with log odds ``base``.
+
+        Returns the last states, and each chain's log importance weight.
+        """
+
+    def annealing_base(self, states: Tensor) -> Tensor:
+        """The ``base`` that suits a model with these typical states."""
+        return torch.zeros(self.n_bits, dtype=self.dtype)
+
+
+def all_bits(n_bits: int) -> Tensor:
+    return bits_of(torch.arange(2**n_bits), n_bits)
+
+
+def bits_of(numbers: Tensor, n_bits: int) -> Tensor:
+    return (numbers[:, None] >> torch.arange(n_bits) & 1).to(torch.uint8)
+
 
 def draw_bits(probabilities: Tensor, rng: np.random.Generator) -> Tensor:
     uniform = torch.from_numpy(rng.random(probabilities.shape, dtype=np.float32))

@@ -6,14 +6,14 @@ from typing import Self
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import logsigmoid
 
+from coldbelief.kernels import gibbs
+from coldbelief.kernels.enumeration import log_sum_of_products
 from coldbelief.kernels.gibbs import GibbsKernel
 from coldbelief.models.base import Moments, draw_bits
 from coldbelief.models.ising import Ising
 from coldbelief.models.restricted import RestrictedModel, sum_out
-
-# Laying the weights out for the kernel costs about as much as this many plain sweeps of one chain.
-_SWEEPS_WORTH_A_KERNEL = 16
 
 
 class BinaryRBM(RestrictedModel):
@@ -49,12 +49,11 @@ class BinaryRBM(RestrictedModel):
         return torch.from_numpy(self._kernel.sweep(states.numpy()[:, : self.n_visible], beta, n_sweeps, rng))
 
     def gibbs(self, visible: Tensor, n_steps: int, rng: np.random.Generator) -> Tensor:
-        if len(visible) * n_steps < _SWEEPS_WORTH_A_KERNEL:
-            return super().gibbs(visible, n_steps, rng)
-        bits = visible.to(torch.uint8)
-        if not np.array_equal(bits.numpy(), visible.numpy()):
-            bits, n_steps = super().gibbs(visible, 1, rng), n_steps - 1
-        return self.draw_visible(self.sweep(bits, 1.0, n_steps, rng), rng) if n_steps else bits
+        values = visible.numpy()
+        bits = values > 0
+        if n_steps and not (bits == values).all():
+            bits, n_steps = super().gibbs(visible, 1, rng).numpy(), n_steps - 1
+        return torch.from_numpy(self._kernel.sweep(bits, 1.0, n_steps, rng)[:, : self.n_visible] if n_steps else bits)
 
     def visible_means(self, hidden: Tensor) -> Tensor:
         return self.visible_fields(hidden).sigmoid_()
@@ -71,6 +70,20 @@ class BinaryRBM(RestrictedModel):
     def free_energy(self, visible: Tensor) -> Tensor:
         return -(visible.to(self.dtype) @ self.visible_bias) - sum_out(self.hidden_fields(visible))
 
+    def pseudo_likelihood(self, visible: Tensor, n_features: int) -> Tensor:
+        """The sum of log p(v_i | the others), from ``n_features`` of its terms, chosen by each row's own values."""
+        visible = visible.to(self.dtype)
+        fields, rows = self.hidden_fields(visible), torch.arange(len(visible))
+        mixers = torch.from_numpy(np.random.default_rng(0).integers(2**20, size=self.n_visible)).double()
+        first = ((visible * 255).round().double() @ mixers).long()
+        before, terms, columns = sum_out(fields), [], self.weights.T.contiguous()
+        for term in range(n_features):
+            feature = (first + term * self.n_visible // n_features) % self.n_visible
+            change = 1 - 2 * visible[rows, feature]
+            after = sum_out(torch.addcmul(fields, change[:, None], columns[feature]))
+            terms.append(logsigmoid(before - after - change * self.visible_bias[feature]))
+        return torch.stack(terms).mean(0) * self.n_visible
+
     @property
     def n_core(self) -> int:
         return min(self.n_visible, self.n_hidden)
@@ -85,8 +98,31 @@ class BinaryRBM(RestrictedModel):
 
     def complete(self, core: Tensor, rng: np.random.Generator) -> Tensor:
         if self.n_core == self.n_visible:
-            return torch.cat([core, draw_bits(self.hidden_means(core), rng)], dim=1)
+            return self.states_given(core, rng)
         return torch.cat([self.visible_given(core, rng), core], dim=1)
+
+    def log_partition_over(self, low: Tensor, high: Tensor) -> float:
+        weights, other_bias, core_bias = self.parameters
+        if self.n_core == self.n_visible:
+            weights, other_bias, core_bias = weights.T, core_bias, other_bias
+        low, high, cut = low.to(self.dtype), high.to(self.dtype), low.shape[1]
+        fields = low @ weights[:cut], high @ weights[cut:] + other_bias
+        biases = low @ core_bias[:cut], high @ core_bias[cut:]
+        return log_sum_of_products(*(part.numpy() for part in (*fields, *biases)))
+
+    def states_given(self, visible: Tensor, rng: np.random.Generator) -> Tensor:
+        visible = draw_bits(visible, rng)
+        return torch.cat([visible, draw_bits(self.hidden_means(visible), rng)], dim=1)
+
+    def anneal(self, states: Tensor, betas: np.ndarray, base: Tensor, rng: np.random.Generator) -> tuple[Tensor, Tensor]:
+        parameters = [parameter.numpy() for parameter in self.parameters]
+        visible, log_weights = gibbs.anneal(parameters, base[: self.n_visible].numpy(), self._layers(states)[0].numpy(), betas, rng)
+        return self.states_given(torch.from_numpy(visible), rng), torch.from_numpy(log_weights)
+
+    def annealing_base(self, states: Tensor) -> Tensor:
+        # From uniform bits, the path to a model of images crosses a phase transition that chains cannot follow.
+        rates = (self._layers(states)[0].sum(0) + 0.5) / (len(states) + 1)
+        return torch.cat([rates.logit(), torch.zeros(self.n_hidden)]).to(self.dtype)
 
     def _layers(self, states: Tensor) -> tuple[Tensor, Tensor]:
         return states[:, : self.n_visible], states[:, self.n_visible :]

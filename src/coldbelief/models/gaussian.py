@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from coldbelief.models.base import Moments
+from coldbelief.models.base import Moments, draw_bits
 from coldbelief.models.pairwise import PairwiseModel
 from coldbelief.models.restricted import RestrictedModel, sum_out
 
@@ -31,14 +31,17 @@ class GaussianRBM(RestrictedModel, PairwiseModel):
         return self.n_hidden
 
     @cached_property
-    def coupling_matrix(self) -> Tensor:
+    def _matrix(self) -> Tensor:
         return (self.weights @ self.weights.T).fill_diagonal_(0)
 
     @cached_property
     def edges(self) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
         biases = self.hidden_bias + self.weights @ self.visible_bias + self.weights.square().sum(1) / 2
         first, second = np.triu_indices(self.n_hidden, 1)
-        return biases.numpy(), first, second, self.coupling_matrix.numpy()[first, second]
+        return biases.numpy(), first, second, self._matrix.numpy()[first, second]
+
+    def couple(self, states: Tensor) -> Tensor:
+        return states.to(self.dtype) @ self._matrix
 
     def visible_means(self, hidden: Tensor) -> Tensor:
         return self.visible_fields(hidden)
@@ -50,10 +53,13 @@ class GaussianRBM(RestrictedModel, PairwiseModel):
     def draw_visible(self, states: Tensor, rng: np.random.Generator) -> Tensor:
         return self.visible_given(states, rng)
 
+    def states_given(self, visible: Tensor, rng: np.random.Generator) -> Tensor:
+        return draw_bits(self.hidden_means(visible), rng)
+
     def moments(self, states: Tensor, weights: Tensor | None = None) -> Moments:
         # The derivative in a is v - a, but both phases leave the a out, and it cancels.
         return self.hidden_moments(states, weights)
 
     def free_energy(self, visible: Tensor) -> Tensor:
-        normal = (visible - self.visible_bias).square().sum(1) + self.n_visible * math.log(2 * math.pi)
+        normal = (visible.to(self.dtype) - self.visible_bias).square().sum(1) + self.n_visible * math.log(2 * math.pi)
         return normal / 2 - sum_out(self.hidden_fields(visible))

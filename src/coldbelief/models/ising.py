@@ -1,5 +1,6 @@
 """The form in which an annealer takes a model."""
 
+from collections.abc import Hashable
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -10,6 +11,7 @@ class Ising(NamedTuple):
 
     The energy is ``biases . s + sum(couplings * s[first] * s[second])``. ``layers`` describes the graph:
     ``(n,)`` is any graph on n spins, and ``(n, m)`` joins the first n spins only to the last m.
+    If ``labels`` are qubits of a chip that has all the edges, the spins are placed on them.
     """
 
     biases: np.ndarray
@@ -17,6 +19,7 @@ class Ising(NamedTuple):
     second: np.ndarray
     couplings: np.ndarray
     layers: tuple[int, ...]
+    labels: tuple[Hashable, ...] = ()
 
     @classmethod
     def from_bits(

@@ -2,10 +2,12 @@
 
 from abc import abstractmethod
 from functools import cached_property
+from itertools import pairwise
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from coldbelief.kernels.pairwise import PairwiseKernel
 from coldbelief.models.base import Model
@@ -20,10 +22,9 @@ class PairwiseModel(Model):
     def edges(self) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
         """The biases, the first and second ends of each edge, and the weights."""
 
-    @property
     @abstractmethod
-    def coupling_matrix(self) -> Tensor:
-        """The same weights as a symmetric matrix with a zero diagonal."""
+    def couple(self, states: Tensor) -> Tensor:
+        """For each bit of each state, the summed weight of its edges to bits that are on."""
 
     @cached_property
     def _kernel(self) -> PairwiseKernel:
@@ -33,10 +34,24 @@ class PairwiseModel(Model):
         return Ising.from_bits(*self.edges, (self.n_bits,))
 
     def fields(self, states: Tensor) -> Tensor:
-        return torch.from_numpy(self.edges[0]) + states.to(self.dtype) @ self.coupling_matrix
+        return torch.from_numpy(self.edges[0]) + self.couple(states)
 
     def log_weight(self, states: Tensor) -> Tensor:
         return (self.fields(states) + torch.from_numpy(self.edges[0])).mul_(states).sum(1) / 2
 
     def sweep(self, states: Tensor, beta: float, n_sweeps: int, rng: np.random.Generator) -> Tensor:
         return torch.from_numpy(self._kernel.sweep(states.numpy(), beta, n_sweeps, rng))
+
+    def log_partition_over(self, low: Tensor, high: Tensor) -> float:
+        cut = low.shape[1]
+        low, high = pad(low, (0, high.shape[1])), pad(high, (cut, 0))
+        cross = self.couple(high)[:, :cut] @ low[:, :cut].to(self.dtype).T
+        return float(cross.add_(self.log_weight(low)).add_(self.log_weight(high)[:, None]).flatten().logsumexp(0))
+
+    def anneal(self, states: Tensor, betas: np.ndarray, base: Tensor, rng: np.random.Generator) -> tuple[Tensor, Tensor]:
+        assert not base.any()
+        log_weights = torch.zeros(len(states), dtype=torch.float64)
+        for beta, following in pairwise(betas.tolist()):
+            states = self.sweep(states, beta, 1, rng)
+            log_weights.add_(self.log_weight(states), alpha=following - beta)
+        return states, log_weights

@@ -23,6 +23,11 @@ class RestrictedModel(Model):
     def initial(cls, visible_mean: Tensor, n_hidden: int, rng: np.random.Generator) -> Self:
         """A start for training: small random weights around the model of independent units."""
 
+    @classmethod
+    def blank(cls, n_visible: int, n_hidden: int) -> Self:
+        """All zeros, for asking a sampler whether this size suits it."""
+        return cls(torch.zeros(n_hidden, n_visible), torch.zeros(n_visible), torch.zeros(n_hidden))
+
     @abstractmethod
     def visible_means(self, hidden: Tensor) -> Tensor: ...
 

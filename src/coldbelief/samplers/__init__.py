@@ -6,5 +6,6 @@ from coldbelief.samplers.cd import CD
 from coldbelief.samplers.exact import Exact
 from coldbelief.samplers.pcd import PCD
 from coldbelief.samplers.population import Population
+from coldbelief.samplers.tempering import Tempering
 
-__all__ = ["CD", "PCD", "Annealer", "Estimate", "Exact", "Population", "Sampler"]
+__all__ = ["CD", "PCD", "Annealer", "Estimate", "Exact", "Population", "Sampler", "Tempering"]

@@ -36,8 +36,8 @@ class Particles(NamedTuple):
         return self.states.flatten(0, 1)[chosen[rng.permutation(n_samples)]]
 
 
-def bridge(model: Model, states: Tensor, beta: float, n_steps: int, rng: np.random.Generator) -> Particles:
-    """Carry populations that are Boltzmann at ``beta`` to 1, on an even ladder.
+def bridge(model: Model, states: Tensor, beta: float, n_steps: int, rng: np.random.Generator, end: float = 1.0) -> Particles:
+    """Carry populations that are Boltzmann at ``beta`` to ``end``, on an even ladder.
 
     Each step reweights, resamples any population whose effective size has halved, and sweeps once.
     """
@@ -45,7 +45,7 @@ def bridge(model: Model, states: Tensor, beta: float, n_steps: int, rng: np.rand
     states = states.flatten(0, 1)
     log_weights = torch.zeros(n_populations, size, dtype=torch.float64)
     own = torch.arange(n_populations * size).view(n_populations, size)
-    rise, lowest = (1 - beta) / n_steps, 1.0
+    rise, lowest = (end - beta) / n_steps, 1.0
     for step in range(1, n_steps + 1):
         log_weights.add_(model.log_weight(states).view(n_populations, size), alpha=rise)
         weights = log_weights.softmax(1)

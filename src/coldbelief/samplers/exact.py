@@ -9,6 +9,7 @@ from torch import Tensor
 
 from coldbelief.errors import TooLargeError
 from coldbelief.models import Model
+from coldbelief.models.base import bits_of
 from coldbelief.samplers.base import Estimate, Sampler, State
 
 MAX_UNITS = 24
@@ -30,24 +31,20 @@ class Exact(Sampler):
         probabilities = core_log_weights(precise).softmax(0)
         totals = [torch.zeros_like(parameter) for parameter in precise.parameters]
         for numbers in _chunks(model):
-            parts = precise.core_moments(_bits(numbers, model), probabilities[numbers])
+            parts = precise.core_moments(bits_of(numbers, model.n_core), probabilities[numbers])
             totals = [total + part for total, part in zip(totals, parts, strict=True)]
         return Estimate(tuple(total.to(model.dtype) for total in totals), {}, {})
 
     def sample(self, model: Model, n_samples: int, rng: np.random.Generator) -> Tensor:
         probabilities = core_log_weights(model.to(torch.float64)).softmax(0).numpy()
         numbers = torch.from_numpy(rng.choice(len(probabilities), n_samples, p=probabilities))
-        return model.complete(_bits(numbers, model), rng)
+        return model.complete(bits_of(numbers, model.n_core), rng)
 
 
 def core_log_weights(model: Model) -> Tensor:
-    return torch.cat([model.core_log_weight(_bits(numbers, model)) for numbers in _chunks(model)])
+    return torch.cat([model.core_log_weight(bits_of(numbers, model.n_core)) for numbers in _chunks(model)])
 
 
 def _chunks(model: Model) -> Iterator[Tensor]:
     total = 2**model.n_core
     return (torch.arange(start, min(start + _CHUNK, total)) for start in range(0, total, _CHUNK))
-
-
-def _bits(numbers: Tensor, model: Model) -> Tensor:
-    return (numbers[:, None] >> torch.arange(model.n_core) & 1).to(torch.uint8)

@@ -1,5 +1,6 @@
 """Samplers by name, for the command line, for estimators and for the model file."""
 
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from coldbelief.errors import InputError
@@ -10,11 +11,13 @@ from coldbelief.samplers.cd import CD
 from coldbelief.samplers.exact import Exact
 from coldbelief.samplers.pcd import PCD
 from coldbelief.samplers.population import Population
+from coldbelief.samplers.tempering import Tempering
 
 SAMPLERS: dict[str, type[Sampler]] = {
     "annealer": Annealer,
     "cd": CD,
     "pcd": PCD,
+    "tempering": Tempering,
     "population": Population,
     "exact": Exact,
 }
@@ -31,6 +34,11 @@ def sampler_for(choice: Sampler | str, model: Model) -> Sampler:
         raise InputError(f"The sampler {choice!r} is not available. Give a Sampler, or one of: {', '.join(SAMPLERS)}.")
     choice.prepare(model)
     return choice
+
+
+def opened(choice: Sampler | str | None) -> AbstractContextManager:
+    """The context that work with this choice runs in. Only a sampler object can hold a connection."""
+    return choice if isinstance(choice, Sampler) else nullcontext()
 
 
 def name_of(sampler: Sampler) -> str:

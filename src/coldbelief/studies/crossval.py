@@ -57,7 +57,7 @@ def cross_validate(
         jobs += [_job(data, recipe, repeat, fold, folds == fold, checkpoint) for fold in np.unique(folds).tolist()]
     extra = [_job(data, recipe, 0, -1, np.zeros(len(data.rows), bool), checkpoint)] if refit else []
 
-    inputs = inputs_for_training(data.inputs, recipe)
+    inputs = inputs_for_training(data, recipe)
     shared = inputs if n_jobs == 1 else None
     calls = (joblib.delayed(_run)(data, shared, recipe, job) for job in jobs + extra)
     outcomes = list(track("Folds", joblib.Parallel(n_jobs, return_as="generator")(calls), len(jobs + extra)))
@@ -94,7 +94,7 @@ def _job(data: Dataset, recipe: Recipe, repeat: int, fold: int, test: np.ndarray
 
 def _run(data: Dataset, inputs: Inputs | None, recipe: Recipe, job: _Job) -> _Outcome:
     """Another process is sent paths and not pixels, and reads the inputs for itself."""
-    inputs = inputs or inputs_for_training(data.inputs, recipe)
+    inputs = inputs or inputs_for_training(data, recipe)
     labels, test = data.rows["label"].to_numpy(str), job.split.rows("test")
     fitted = fit_split(inputs, labels, job.split, recipe, recipe.seed + job.repeat, job.checkpoint)
     if not len(test):

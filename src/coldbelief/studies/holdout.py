@@ -23,7 +23,7 @@ def train_and_test(
         split = with_few_labels(data, split, recipe.labelled_groups, recipe.seed)
     labels = data.rows["label"].to_numpy(str)
     positive = positive_class(np.unique(labels).tolist(), recipe.positive)
-    inputs = inputs_for_training(data.inputs, recipe)
+    inputs = inputs_for_training(data, recipe)
     fitted = fit_split(inputs, labels, split, recipe, recipe.seed, checkpoint)
     result = assemble(
         "Training", data, inputs, data.rows.assign(split=split.part),
@@ -41,7 +41,7 @@ def evaluate(data: Dataset, fitted: Fitted, positive: str | None, seed: int) -> 
         unknown = data.rows["label"][labels.isna()].unique().tolist()
         raise InputError(f"{data.source} has labels that the model lacks: {listed(unknown)}. It knows {listed(classes)}.")
     positive = positive_class(classes, positive)
-    inputs = inputs_for_model(data.inputs, fitted.model)
+    inputs = inputs_for_model(data, fitted.model)
     seen = data.rows["group"].isin(data.rows["group"][np.isin(inputs.digests, fitted.seen)]).to_numpy()
     if seen.all():
         raise InputError(f"The model was trained on everything in {data.source}, so a score would mean nothing.")

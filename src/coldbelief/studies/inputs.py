@@ -1,9 +1,16 @@
 """A data set's inputs, ready for a model and for its baseline."""
 
+import hashlib
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
+from coldbelief.data.dataset import Dataset
+from coldbelief.errors import InputError, UnusableImageError
+from coldbelief.estimators.dbn import DBNClassifier
 from coldbelief.estimators.conv import ConvDBNClassifier
 from coldbelief.learning.images import ImageFormat, ImageStore, as_fractions
 from coldbelief.learning.readout import colour_histogram
@@ -38,12 +45,49 @@ class ImageInputs:
         return ((as_fractions(self._store[row]) - low) / (high - low)).clip(0, 1)
 
 
-Inputs = ImageInputs
+class FeatureInputs:
+    unit = "row"
+    baseline_name = "logistic_regression"
+
+    def __init__(self, features: pd.DataFrame) -> None:
+        self._features = features
+        hashes = (hashlib.sha256(row.astype(np.float32)).digest()[:8] for row in features.to_numpy())
+        self.digests = np.frombuffer(b"".join(hashes), np.int64)
+
+    def take(self, rows: np.ndarray) -> Any:
+        return self._features.iloc[rows]
+
+    def estimator(self, recipe: Recipe, seed: int) -> Any:
+        return DBNClassifier(**recipe.settings("hidden_layer_sizes", seed))
+
+    def baseline_features(self, rows: np.ndarray, model: Any) -> np.ndarray:
+        return ((self._features.to_numpy()[rows] - model.mean_) / model.scale_).astype(np.float32)
+
+    def picture(self, row: int, model: Any) -> np.ndarray | None:
+        return None
 
 
-def inputs_for_training(inputs: Any, recipe: Recipe) -> Inputs:
-    return ImageInputs(inputs, ImageFormat.survey(inputs, recipe.image_size))
+Inputs = ImageInputs | FeatureInputs
 
 
-def inputs_for_model(inputs: Any, model: Any) -> Inputs:
-    return ImageInputs(inputs, model.image_format_)
+def inputs_for_training(data: Dataset, recipe: Recipe) -> Inputs:
+    if not data.holds_images:
+        return FeatureInputs(data.inputs)
+    with _naming_images(data):
+        return ImageInputs(data.inputs, ImageFormat.survey(data.inputs, recipe.image_size))
+
+
+def inputs_for_model(data: Dataset, model: Any) -> Inputs:
+    if data.holds_images != isinstance(model, ConvDBNClassifier):
+        wanted = "features" if data.holds_images else "images"
+        raise InputError(f"The model takes {wanted}, which {data.source} does not hold.")
+    with _naming_images(data):
+        return ImageInputs(data.inputs, model.image_format_) if data.holds_images else FeatureInputs(data.inputs)
+
+
+@contextmanager
+def _naming_images(data: Dataset) -> Iterator[None]:
+    try:
+        yield
+    except UnusableImageError as error:
+        raise InputError(error.naming(data.inputs.describe(error.index))) from error

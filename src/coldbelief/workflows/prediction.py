@@ -8,8 +8,8 @@ import numpy as np
 import pandas as pd
 
 from coldbelief.data.dataset import Columns
-from coldbelief.data.sources import read_unlabelled
-from coldbelief.errors import InputError
+from coldbelief.data.sources import read_feature_rows, read_unlabelled
+from coldbelief.errors import InputError, UnusableImageError
 from coldbelief.estimators.loading import load
 from coldbelief.progress import listening, log, track
 from coldbelief.studies.predictions import prediction_table
@@ -27,16 +27,28 @@ def predict(
     model = load(run)
     if not hasattr(model, "classes_"):
         raise InputError(f"{run} holds a {type(model).__name__}, which does not classify.")
+    if hasattr(model, "image_format_"):
+        names, probabilities = _predict_images(model, sources, columns or Columns())
+    elif hasattr(model, "feature_names_in_"):
+        parts = [read_feature_rows(source, list(model.feature_names_in_)) for source in sources]
+        names = [name for row_names, _ in parts for name in row_names]
+        probabilities = np.concatenate([model.predict_proba(features) for _, features in parts])
+    else:
+        raise InputError(f"{run} was fitted without column names, so a table cannot be matched to it.")
+    table = prediction_table(names, probabilities, model.classes_)
+    write_csv(out, table)
+    return table
+
+
+def _predict_images(model: Any, sources: Sequence[Path], columns: Columns) -> tuple[list[str], np.ndarray]:
     names, items = [], []
     for source in sources:
-        source_names, images = read_unlabelled(source, columns or Columns())
+        source_names, images = read_unlabelled(source, columns)
         names += source_names
         items += [(images, index) for index in range(len(images))]
     starts = range(0, len(items), _CHUNK)
     chunks = [_predict(model, items[start : start + _CHUNK]) for start in track("Predicting", starts, len(starts))]
-    table = prediction_table(names, np.concatenate(chunks), model.classes_)
-    write_csv(out, table)
-    return table
+    return names, np.concatenate(chunks)
 
 
 class _Lazy:
@@ -60,7 +72,7 @@ def _predict(model: Any, items: list[tuple[Any, int]]) -> np.ndarray:
         if len(items) > 1:
             return np.concatenate([_predict(model, [item]) for item in items])
         images, index = items[0]
-        log.warning("%s", str(error).replace("Image 0", images.describe(index), 1))
+        log.warning("%s", error.naming(images.describe(index)) if isinstance(error, UnusableImageError) else error)
         return np.full((1, len(model.classes_)), np.nan)
 
 

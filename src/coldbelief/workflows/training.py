@@ -63,7 +63,8 @@ def evaluate(
     """Score a trained model on labelled data, leaving out whatever it was trained on."""
     with claim(Path(out)):
         fitted = read_fitted(Path(run))
-        result = holdout.evaluate(read_dataset(Path(data), columns or Columns()), fitted, positive, seed)
+        dataset = read_dataset(Path(data), columns or Columns(), list(getattr(fitted.model, "feature_names_in_", [])))
+        result = holdout.evaluate(dataset, fitted, positive, seed)
         write_result(Path(out), result, None)
     return result.metrics
 

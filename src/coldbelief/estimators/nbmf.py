@@ -1,0 +1,161 @@
+"""Nonnegative/binary matrix factorisation (O'Malley et al., 2017)."""
+
+from numbers import Integral, Real
+from typing import Any, ClassVar, Self
+
+import numpy as np
+import torch
+from sklearn.base import ClassNamePrefixFeaturesOutMixin, TransformerMixin
+from sklearn.utils import check_array
+from sklearn.utils._param_validation import Interval
+from sklearn.utils.validation import check_is_fitted, check_non_negative, validate_data
+from threadpoolctl import threadpool_limits
+
+from coldbelief.errors import InputError
+from coldbelief.estimators.base import Estimator
+from coldbelief.kernels.descent import best_descent
+from coldbelief.learning.batches import stream
+from coldbelief.learning.checkpoint import Tensors
+from coldbelief.learning.rows import as_table
+from coldbelief.models import Ising
+from coldbelief.progress import track
+from coldbelief.samplers import Annealer, Sampler
+from coldbelief.samplers.names import opened
+
+_NONNEGATIVE_SWEEPS = 100
+
+
+class NBMF(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator):
+    """``X`` as sums of nonnegative parts: ``X ~ codes @ components_``, where the codes are bits.
+
+    The two factors are fitted in turn. Each row's code is a small quadratic binary problem, and a chip anneals
+    a different row on each copy that fits. Local search then polishes the reads, and the best is kept.
+
+    Parameters
+    ----------
+    n_components : int
+    sampler : Annealer, "annealer" or "none"
+        Only its chip, chain strength and chip options are used. ``"none"`` is the control: random bits take
+        the place of the reads.
+    n_reads : int
+        For each row, in each iteration.
+    max_iter : int
+    tol : float
+        Stop when an iteration lowers the error by less than this share.
+    random_state : int, RandomState or None
+
+    Attributes
+    ----------
+    components_ : ndarray of shape (n_components, n_features)
+    reconstruction_err_ : float
+        The Frobenius norm of ``X - codes @ components_`` at the end of fitting.
+    n_iter_ : int
+    """
+
+    _parameter_constraints: ClassVar[dict[str, Any]] = {
+        "n_components": [Interval(Integral, 1, 1024, closed="both")],
+        "sampler": [Annealer, str],
+        "n_reads": [Interval(Integral, 1, None, closed="left")],
+        "max_iter": [Interval(Integral, 1, None, closed="left")],
+        "tol": [Interval(Real, 0, None, closed="left")],
+        "random_state": ["random_state"],
+    }
+
+    def __init__(
+        self,
+        n_components: int = 8,
+        *,
+        sampler: Any = "annealer",
+        n_reads: int = 16,
+        max_iter: int = 20,
+        tol: float = 1e-3,
+        random_state: Any = None,
+    ) -> None:
+        self.n_components = n_components
+        self.sampler = sampler
+        self.n_reads = n_reads
+        self.max_iter = max_iter
+        self.tol = tol
+        self.random_state = random_state
+
+    def fit(self, X: Any, y: Any = None) -> Self:
+        self.fit_transform(X)
+        return self
+
+    def fit_transform(self, X: Any, y: Any = None) -> np.ndarray:
+        """Fit, and return the codes of shape (rows, n_components)."""
+        self._validate_params()
+        X = self._validate(X, reset=True)
+        self._seed, _ = self._seed_and_checkpoint(None)
+        codes = (stream(self._seed, "start").random((len(X), self.n_components)) < 0.5).view(np.uint8)
+        parts, error = np.zeros((self.n_components, X.shape[1])), np.inf
+        with threadpool_limits(1), opened(self.sampler):
+            for self.n_iter_ in track("Factorising", range(1, self.max_iter + 1), self.max_iter):  # noqa: B020
+                parts = _nonnegative_step(X, codes, parts)
+                codes = self._binary_step(X, parts, codes, stream(self._seed, "reads", self.n_iter_))
+                before, error = error, float(np.linalg.norm(X - codes @ parts))
+                if error >= before * (1 - self.tol):
+                    break
+        self.components_, self.reconstruction_err_ = parts, error
+        return codes.astype(float)
+
+    def transform(self, X: Any) -> np.ndarray:
+        """Codes for new rows. The search is a heuristic, so a hard row's code may depend on the rows beside it."""
+        check_is_fitted(self)
+        X = self._validate(X, reset=False)
+        with threadpool_limits(1), opened(self.sampler):
+            nothing = np.zeros((len(X), len(self.components_)), np.uint8)
+            return self._binary_step(X, self.components_, nothing, stream(self._seed, "transform")).astype(float)
+
+    def inverse_transform(self, X: Any) -> np.ndarray:
+        check_is_fitted(self)
+        return check_array(X) @ self.components_
+
+    @property
+    def _n_features_out(self) -> int:
+        return len(self.components_)
+
+    def _validate(self, X: Any, reset: bool) -> np.ndarray:
+        X = validate_data(self, as_table(X), dtype=np.float64, reset=reset)
+        check_non_negative(X, "NBMF")
+        return X
+
+    def _binary_step(self, X: np.ndarray, parts: np.ndarray, codes: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        gram, targets = parts @ parts.T, X @ parts.T
+        if self.sampler == "none":
+            reads = rng.integers(2, size=(len(X), self.n_reads, len(parts)), dtype=np.uint8)
+        else:
+            first, second = np.triu_indices(len(parts), 1)
+            shared = Ising.from_bits(-gram.diagonal(), first, second, -2 * gram[first, second], (len(parts),))
+            annealer = self._annealer()
+            reads = annealer.device.read_each(shared, shared.biases - targets, self.n_reads, annealer.chain_strength, rng)
+        # An empty part's bit changes nothing, so it is cleared rather than left to chance.
+        return best_descent(gram, targets, np.concatenate([codes[:, None], reads], axis=1)) & (gram.diagonal() > 0)
+
+    def _annealer(self) -> Annealer:
+        if not (self.sampler == "annealer" or isinstance(self.sampler, Sampler)):
+            raise InputError(f'NBMF\'s sampler must be an Annealer, "annealer" or "none", not {self.sampler!r}.')
+        return Annealer() if self.sampler == "annealer" else self.sampler
+
+    def _export(self) -> tuple[Tensors, dict[str, Any]]:
+        fitted = {"error": self.reconstruction_err_, "n_iter": self.n_iter_, "seed": self._seed}
+        return {"components": torch.tensor(self.components_)}, fitted
+
+    def _restore(self, tensors: Tensors, fitted: dict[str, Any]) -> None:
+        self.components_ = tensors["components"].numpy()
+        self.reconstruction_err_, self.n_iter_, self._seed = fitted["error"], fitted["n_iter"], fitted["seed"]
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.positive_only = True
+        return tags
+
+
+def _nonnegative_step(X: np.ndarray, codes: np.ndarray, parts: np.ndarray) -> np.ndarray:
+    """Nonnegative least squares, one part at a time, from the last solution."""
+    bits, parts = codes.astype(float), parts.copy()
+    gram, targets = bits.T @ bits, bits.T @ X
+    for _ in range(_NONNEGATIVE_SWEEPS):
+        for part in np.flatnonzero(gram.diagonal()):
+            parts[part] = (parts[part] + (targets[part] - gram[part] @ parts) / gram[part, part]).clip(0)
+    return parts

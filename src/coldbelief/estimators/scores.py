@@ -1,0 +1,54 @@
+"""Scores that are plain numbers, and also say what they are."""
+
+from typing import Any, Self
+
+import numpy as np
+
+
+class Score(float):
+    """A float in nats, with ``exact``, the standard ``error`` of an estimate, and the ``method``."""
+
+    unit = "nats"
+    error: float
+    method: str
+
+    def __new__(cls, value: float, error: float = 0.0, method: str = "exact") -> Self:
+        score = super().__new__(cls, value)
+        score.error, score.method = error, method
+        return score
+
+    @property
+    def exact(self) -> bool:
+        return self.method == "exact"
+
+    def __str__(self) -> str:
+        return float.__repr__(self)
+
+    def __repr__(self) -> str:
+        return f"Score({self:.6g} nats, {'exact' if self.exact else f'estimated by {self.method}, error {self.error:.2g}'})"
+
+
+class RowScores(np.ndarray):
+    """An array in nats a row, with the same attributes as `Score`. Arithmetic on it gives plain arrays."""
+
+    unit = "nats a row"
+    error: float | None
+    method: str
+
+    def __new__(cls, values: np.ndarray, error: float | None, method: str) -> Self:
+        scores = np.asarray(values).view(cls)
+        scores.error, scores.method = error, method
+        return scores
+
+    def __array_finalize__(self, source: Any) -> None:
+        self.error, self.method = getattr(source, "error", None), getattr(source, "method", "unknown")
+
+    def __array_wrap__(self, array: Any, context: Any = None, return_scalar: bool = False) -> Any:
+        return np.asarray(array)[()] if return_scalar else np.asarray(array)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (np.asarray(self), self.error, self.method)
+
+    @property
+    def exact(self) -> bool:
+        return self.method == "exact"

@@ -1,0 +1,77 @@
+"""Rows of numbers, handed to a model a few at a time whatever they are stored in."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from scipy import sparse
+from torch import Tensor
+
+from coldbelief.learning.threads import parallel_map, reproducible_threads
+
+NUMBERS = [np.float64, np.float32, np.uint8, np.bool_]
+"""Types that are used as they come. Any other becomes the first."""
+
+_CHUNK = 1024
+_SURVEYED = 2048
+
+
+@dataclass(frozen=True)
+class ArrayRows:
+    """An array, a memory map or a sparse matrix, as tensors that ``convert`` may change further."""
+
+    values: Any
+    convert: Callable[[Tensor], Tensor] = Tensor.float
+
+    def __len__(self) -> int:
+        return self.values.shape[0]
+
+    def __getitem__(self, rows: Any) -> Tensor:
+        chosen = self.values[rows]
+        dense = chosen.toarray() if sparse.issparse(chosen) else np.asarray(chosen)
+        return self.convert(torch.from_numpy(np.require(dense, requirements="CW")))
+
+    def map(self, function: Callable[[Tensor], Tensor]) -> Tensor:
+        """The function's results for all rows, in order."""
+        chunks = [slice(start, start + _CHUNK) for start in range(0, len(self), _CHUNK)]
+        with reproducible_threads():
+            return torch.cat(list((parallel_map if len(chunks) > 1 else map)(lambda rows: function(self[rows]), chunks)))
+
+    def survey(self) -> Tensor:
+        """A fixed sample of the rows, for statistics that need not be exact."""
+        if len(self) <= _SURVEYED:
+            return self[:]
+        return self[np.sort(np.random.default_rng(0).choice(len(self), _SURVEYED, replace=False))]
+
+
+def as_table(X: Any) -> Any:
+    """Tensors and data sets of rows in a form that scikit-learn validates."""
+    if isinstance(X, Tensor):
+        return X.detach().cpu().numpy()
+    if isinstance(X, torch.utils.data.Dataset):
+        rows = (X[index] for index in range(len(X)))  # type: ignore[arg-type]
+        return np.stack([np.asarray(row[0] if isinstance(row, tuple) else row) for row in rows])
+    return X
+
+
+def holds_probabilities(X: Any) -> bool:
+    """Whether all values lie from 0 to 1, give or take a scaler's rounding."""
+    return bool(X.min() >= -1e-6 and X.max() <= 1 + 1e-6)
+
+
+def mean_and_scale(rows: ArrayRows) -> tuple[Tensor, Tensor]:
+    """Of each column, in double precision. A constant column has scale 1."""
+    mean = rows.map(lambda chunk: chunk.double().sum(0, keepdim=True)).sum(0) / len(rows)
+    spread = (rows.map(lambda chunk: (chunk - mean).square().sum(0, keepdim=True)).sum(0) / len(rows)).sqrt()
+    return mean, torch.where(spread > 1e-12 * mean.abs(), spread, 1.0)
+
+
+def largest_variance(sample: Tensor) -> float:
+    """The variance along the first principal axis, by power iteration."""
+    centred = sample - sample.mean(0)
+    axis = torch.from_numpy(np.random.default_rng(0).standard_normal(sample.shape[1], np.float32))
+    for _ in range(8):
+        axis = torch.nn.functional.normalize(centred @ axis @ centred, dim=0)
+    return float((centred @ axis).square().mean())

@@ -1,0 +1,80 @@
+"""The Boltzmann machine with no hidden units, on any graph."""
+
+from collections.abc import Hashable, Sequence
+from functools import cached_property
+from typing import Self
+
+import numpy as np
+import torch
+from scipy import sparse
+from torch import Tensor
+
+from coldbelief.models.base import Moments, row_weights
+from coldbelief.models.ising import Ising
+from coldbelief.models.pairwise import PairwiseModel
+
+# With more of the possible edges than this, a dense matrix product is the faster.
+_DENSE_SHARE = 0.02
+
+
+class VisibleMachine(PairwiseModel):
+    """``ends`` has shape (2, edges). ``labels`` name the units, for a chip that has qubits of those names."""
+
+    def __init__(self, weights: Tensor, biases: Tensor, ends: np.ndarray, labels: Sequence[Hashable] = ()) -> None:
+        self.weights, self.biases, self.ends, self.labels = weights, biases, ends, labels
+        self.parameters = weights, biases
+        self._is_dense = len(weights) >= _DENSE_SHARE * len(biases) ** 2
+
+    def with_parameters(self, parameters: tuple[Tensor, ...]) -> Self:
+        weights, biases = parameters
+        return type(self)(weights, biases, self.ends, self.labels)
+
+    @property
+    def n_bits(self) -> int:
+        return len(self.biases)
+
+    @property
+    def edges(self) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
+        return self.biases.numpy(), self.ends[0], self.ends[1], self.weights.numpy()
+
+    @cached_property
+    def _matrix(self) -> Tensor | sparse.csr_array:
+        upper = sparse.coo_array((self.weights.numpy(), tuple(self.ends)), shape=(self.n_bits,) * 2)
+        return torch.from_numpy((half := upper.toarray()) + half.T) if self._is_dense else (upper + upper.T).tocsr()
+
+    def couple(self, states: Tensor) -> Tensor:
+        if isinstance(self._matrix, Tensor):
+            return states.to(self.dtype) @ self._matrix
+        return torch.from_numpy(self._matrix @ states.T.to(self.dtype).contiguous().numpy()).T
+
+    def ising(self) -> Ising:
+        return super().ising()._replace(labels=tuple(self.labels))
+
+    def gibbs(self, visible: Tensor, n_steps: int, rng: np.random.Generator) -> Tensor:
+        return self.sweep(visible.to(torch.uint8), 1.0, n_steps, rng)
+
+    def draw_visible(self, states: Tensor, rng: np.random.Generator) -> Tensor:
+        return states
+
+    def states_given(self, visible: Tensor, rng: np.random.Generator) -> Tensor:
+        return (visible > 0.5).view(torch.uint8)
+
+    def moments(self, states: Tensor, weights: Tensor | None = None) -> Moments:
+        bits = states.to(self.dtype)
+        weights, (first, second) = row_weights(bits, weights), self.ends
+        if self._is_dense:
+            return ((bits.T * weights) @ bits)[first, second], weights @ bits
+        columns = states.T.to(torch.uint8).contiguous()
+        return (columns[first] & columns[second]).to(self.dtype) @ weights, weights @ bits
+
+    def data_moments(self, visible: Tensor, weights: Tensor | None = None) -> Moments:
+        return self.moments(visible, weights)
+
+    def free_energy(self, visible: Tensor) -> Tensor:
+        return -self.log_weight(visible)
+
+    def centre(self, gradient: Moments, means: Moments) -> Moments:
+        (pairs, units), (mean,) = gradient, means
+        first, second = torch.from_numpy(self.ends)
+        pairs = pairs - mean[first] * units[second] - mean[second] * units[first]
+        return pairs, units.index_add(0, first, -pairs * mean[second]).index_add_(0, second, -pairs * mean[first])

@@ -1,0 +1,119 @@
+"""The log partition function: exact by enumeration, or bounded from both sides by annealed importance sampling."""
+
+import math
+from typing import Literal, NamedTuple
+
+import numpy as np
+import torch
+from scipy.special import logsumexp
+from torch import Tensor
+
+from coldbelief.errors import InputError, TooLargeError
+from coldbelief.models import Model
+from coldbelief.models.base import all_bits, bits_of, draw_bits
+from coldbelief.models.restricted import sum_out
+from coldbelief.progress import track
+
+Method = Literal["auto", "exact", "ais", "reverse_ais"]
+
+MAX_EXACT_UNITS = 36
+_QUICK_TERMS = 2**32
+_LOW_BITS = _HIGH_BITS = 11
+_FIRST_STEPS, _MOST_STEPS = 1000, 64_000
+_WANTED_ERROR = 0.1
+
+
+class LogPartition(NamedTuple):
+    """In nats. ``error`` is one standard error, and does not cover a mode that every chain missed."""
+
+    value: float
+    error: float
+    method: str
+
+
+def log_partition(
+    model: Model,
+    rng: np.random.Generator,
+    method: Method = "auto",
+    *,
+    n_chains: int = 128,
+    n_steps: int | None = None,
+    means: Tensor | None = None,
+    data: Tensor | None = None,
+) -> LogPartition:
+    """The visible units' ``means`` choose where annealing starts, and reverse chains start from rows of ``data``.
+
+    Either is found by a forward run if it is not given.
+
+    AIS tends to fall below log Z, and reverse AIS above it. Unless ``n_steps`` is given, runs grow until the
+    error is 0.1 nat or they reach 64,000 steps.
+    """
+    if method not in ("auto", "exact", "ais", "reverse_ais"):
+        raise InputError(f"method must be 'auto', 'exact', 'ais' or 'reverse_ais', not {method!r}.")
+    if n_chains < 2 or (n_steps is not None and n_steps < 1):
+        raise InputError("AIS needs at least two chains and one step.")
+    if method == "exact" or (method == "auto" and _is_quick(model)):
+        return LogPartition(_enumerate(model.to(torch.float64)), 0.0, "exact")
+
+    if means is None:
+        typical, _ = _anneal(model, torch.zeros(model.n_bits, dtype=model.dtype), None, n_chains, _FIRST_STEPS, rng)
+    else:
+        typical = model.states_given(means.expand(1024, -1), rng)
+    base, reverse = model.annealing_base(typical), method == "reverse_ais"
+    steps = n_steps or _FIRST_STEPS
+    while True:
+        starts = None
+        if reverse:
+            starts = _anneal(model, base, None, n_chains, steps, rng)[0] if data is None else model.states_given(data, rng)
+        _, log_weights = _anneal(model, base, starts, n_chains, steps, rng)
+        ratio, error = _mean_of_logs(log_weights) if reverse else _log_of_mean(log_weights)
+        if n_steps or error <= _WANTED_ERROR or steps >= _MOST_STEPS:
+            value = float(sum_out(base[None].double())) + (-ratio if reverse else ratio)
+            return LogPartition(value, error, "reverse_ais" if reverse else "ais")
+        steps *= 4
+
+
+def _is_quick(model: Model) -> bool:
+    summed_out = model.n_bits - model.n_core
+    return 2**model.n_core * (summed_out or 128) <= _QUICK_TERMS
+
+
+def _enumerate(model: Model) -> float:
+    if model.n_core > MAX_EXACT_UNITS:
+        raise TooLargeError(f"Exact log Z would enumerate {model.n_core} units; the largest that fits is {MAX_EXACT_UNITS}.")
+    n_low = min(model.n_core, max(min((model.n_core + 1) // 2, _LOW_BITS), 4))
+    low, n_high = all_bits(n_low), model.n_core - n_low
+    starts = range(0, 2**n_high, 2**_HIGH_BITS)
+    parts = [
+        model.log_partition_over(low, bits_of(torch.arange(start, min(start + starts.step, starts.stop)), n_high))
+        for start in track("Summing over states", starts, len(starts))
+    ]
+    return float(logsumexp(parts))
+
+
+def _anneal(
+    model: Model, base: Tensor, starts: Tensor | None, n_chains: int, n_steps: int, rng: np.random.Generator
+) -> tuple[Tensor, Tensor]:
+    """Forward from the base, or backward from ``starts``."""
+    betas = np.linspace(0, 1, n_steps + 1)
+    if starts is None:
+        states = draw_bits(base.sigmoid().expand(n_chains, -1), rng)
+    else:
+        states, betas = starts[np.resize(rng.permutation(len(starts)), n_chains)], betas[::-1].copy()
+    log_weights = torch.zeros(n_chains, dtype=torch.float64)
+    # In stretches, so that a long run shows progress and can be interrupted.
+    stretches = range(0, n_steps, _FIRST_STEPS)
+    for first in track("Annealed importance sampling", stretches, len(stretches)):
+        states, gained = model.anneal(states, betas[first : first + _FIRST_STEPS + 1], base, rng)
+        log_weights += gained
+    return states, log_weights
+
+
+def _log_of_mean(log_weights: Tensor) -> tuple[float, float]:
+    weights = log_weights.softmax(0) * len(log_weights)
+    return float(log_weights.logsumexp(0)) - math.log(len(weights)), float(weights.std()) / math.sqrt(len(weights))
+
+
+def _mean_of_logs(log_weights: Tensor) -> tuple[float, float]:
+    """Each reverse chain bounds its own row's likelihood (Burda et al., 2015), so logarithms are averaged."""
+    return float(log_weights.mean()), float(log_weights.std()) / math.sqrt(len(log_weights))

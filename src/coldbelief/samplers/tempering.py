@@ -1,0 +1,71 @@
+"""Parallel tempering, with a ladder that adapts (Desjardins et al., 2010; Syed et al., 2022)."""
+
+from dataclasses import dataclass
+from itertools import pairwise
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from coldbelief.models import Model
+from coldbelief.samplers.base import Estimate, Sampler, State
+from coldbelief.samplers.bridge import bridge, random_states
+
+_STARTING_STEPS = 10
+_ADAPTATION_RATE = 0.05
+
+
+@dataclass(eq=False, repr=False)
+class Tempering(Sampler):
+    """``n_chains`` persistent chains at each of ``n_temperatures``, from infinitely hot to the model's own.
+
+    Each update has ``k`` rounds of one sweep and a swap between neighbouring temperatures. The ladder drifts
+    so that all swaps are refused equally often, which puts its rungs where the model changes fastest.
+    """
+
+    k: int = 2
+    n_chains: int = 128
+    n_temperatures: int = 10
+
+    def prepare(self, model: Model) -> None:
+        self._require_counts(k=1, n_chains=1, n_temperatures=2)
+
+    def estimate(self, model: Model, batch: Tensor, state: State, rng: np.random.Generator) -> Estimate:
+        state = state or self._start(model, rng)
+        chains, betas = state["chains"], state["betas"]
+        refusals = torch.zeros(len(betas) - 1, dtype=torch.float64)
+        for _ in range(self.k):
+            chains = torch.stack([model.sweep(rung, beta, 1, rng) for rung, beta in zip(chains, betas.tolist(), strict=True)])
+            chains, acceptance = _swap(model, chains, betas, rng)
+            refusals += (1 - acceptance) / self.k
+        following = {"chains": chains, "betas": _adapted(betas, refusals)}
+        return Estimate(model.moments(chains[-1]), following, {"lowest_swap_rate": 1 - float(refusals.max())})
+
+    def _start(self, model: Model, rng: np.random.Generator) -> State:
+        betas = torch.linspace(0, 1, self.n_temperatures, dtype=torch.float64)
+        rungs = [random_states((self.n_chains, model.n_bits), rng)]
+        for beta, colder in pairwise(betas.tolist()):
+            rungs.append(bridge(model, rungs[-1][None], beta, _STARTING_STEPS, rng, colder).resample(self.n_chains, rng))
+        return {"chains": torch.stack(rungs), "betas": betas}
+
+
+def _swap(model: Model, chains: Tensor, betas: Tensor, rng: np.random.Generator) -> tuple[Tensor, Tensor]:
+    """Offer swaps to the even pairs of rungs and then the odd ones. Also gives each pair's acceptance rate."""
+    n_rungs, n_chains, _ = chains.shape
+    flat = chains.flatten(0, 1)
+    log_weights = model.log_weight(flat).double()
+    order = torch.arange(len(flat)).view(n_rungs, n_chains)
+    acceptance = torch.empty(n_rungs - 1, dtype=torch.float64)
+    for first in (0, 1):
+        hot, cold = order[first:-1:2], order[first + 1 :: 2]
+        chance = (betas.diff()[first::2, None] * (log_weights[hot] - log_weights[cold])).clamp(max=0).exp()
+        swapped = torch.from_numpy(rng.random(chance.shape)) < chance
+        order[first:-1:2], order[first + 1 :: 2] = torch.where(swapped, cold, hot), torch.where(swapped, hot, cold)
+        acceptance[first::2] = chance.mean(1)
+    return flat[order], acceptance
+
+
+def _adapted(betas: Tensor, refusals: Tensor) -> Tensor:
+    barrier = np.r_[0, np.cumsum(refusals.numpy() + 1e-3)]
+    even = np.interp(np.linspace(0, barrier[-1], len(betas)), barrier, betas.numpy())
+    return torch.lerp(betas, torch.from_numpy(even), _ADAPTATION_RATE)
