@@ -33,3 +33,7 @@ class DivergenceError(ColdbeliefError, ArithmeticError):
 
 class ChipError(ColdbeliefError, RuntimeError):
     """An annealer refused a problem or gave no usable answer."""
+
+
+class BudgetError(ChipError):
+    """The next call would use more chip time than was allowed."""

@@ -1,23 +1,29 @@
-"""One path from a logical problem to logical reads, for any dimod sampler."""
+"""One path from a logical problem to logical reads, for simulated chips, real ones and any dimod sampler."""
 
-from collections.abc import Mapping
-from functools import cached_property
-from typing import Any, NamedTuple
+import math
+import time
+from collections.abc import Callable, Mapping
+from itertools import count
+from typing import Any, NamedTuple, Self, TypeVar
 
-import dimod
 import numpy as np
 
+from coldbelief.annealing import ocean
+from coldbelief.annealing.budget import DEFAULT_PAID_SECONDS, Budget
 from coldbelief.annealing.cache import layout_for
 from coldbelief.annealing.embedding import too_large
-from coldbelief.annealing.layout import Layout, Program
-from coldbelief.annealing.limits import symmetric_limits
+from coldbelief.annealing.layout import Layout
 from coldbelief.annealing.simulated import SimulatedChip
-from coldbelief.annealing.specs import working_graph
+from coldbelief.annealing.solver import Solver
 from coldbelief.annealing.topology import WorkingGraph
 from coldbelief.errors import ChipError
 from coldbelief.models import Ising
+from coldbelief.progress import log
+
+Result = TypeVar("Result")
 
 MIN_GAUGES = 4
+RETRY_SECONDS = (0.5, 2.0, 8.0)
 
 
 class Reads(NamedTuple):
@@ -30,37 +36,73 @@ class Reads(NamedTuple):
 
 
 class Device:
-    """A dimod sampler with its graph and limits. One without a graph takes problems as they are."""
+    """``chip`` is a dimod sampler, a simulated chip's name, or ``dwave[:SOLVER]``.
 
-    def __init__(self, sampler: Any, options: Mapping[str, Any] | None = None) -> None:
-        self.sampler, self.options = sampler, dict(options or {})
-        self.name: str = sampler.properties.get("chip_id", type(sampler).__name__)
-        self.limits = symmetric_limits(sampler.properties)
+    A connection is opened on first use, and closed when the outermost ``with`` ends. A sampler that the caller
+    made is left open. Without ``chip_seconds``, a real chip gets a small budget and others get no limit.
+    """
+
+    def __init__(self, chip: Any, options: Mapping[str, Any] | None = None, chip_seconds: float | None = None) -> None:
+        self._options = dict(options or {})
+        self._solver: Solver | None = None
+        self._remote_name: str | None = None
+        if isinstance(chip, str) and chip.partition(":")[0] == "dwave":
+            self._remote_name = chip.partition(":")[2]
+        else:
+            self._solver = Solver(SimulatedChip(chip) if isinstance(chip, str) else chip, self._options)
+        is_paid = self._solver is None or self._solver.is_paid
+        self.budget = Budget(
+            chip_seconds if chip_seconds is not None else DEFAULT_PAID_SECONDS if is_paid else math.inf
+        )
+        self._depth = 0
         self._direct: dict[tuple[Any, ...], Layout] = {}
 
-    @cached_property
-    def graph(self) -> WorkingGraph | None:
-        if type(self.sampler) is SimulatedChip:
-            return working_graph(self.sampler.name)
-        if not isinstance(self.sampler, dimod.Structured):
-            return None
-        return WorkingGraph(self.sampler.nodelist, self.sampler.edgelist, self.sampler.properties.get("topology"))
+    def __enter__(self) -> Self:
+        self._depth += 1
+        return self
+
+    def __exit__(self, kind: object, *exception: object) -> None:
+        self._depth -= 1
+        if not self._depth:
+            self._disconnect(wait=kind is None)
+
+    @property
+    def solver(self) -> Solver:
+        return self._solver or self._persist(self._connect)
 
     def fits(self, problem: Ising) -> bool:
-        return self.graph is None or layout_for(self.graph, problem) is not None
+        return self.solver.graph is None or layout_for(self.solver.graph, problem) is not None
 
     def layout(self, problem: Ising) -> Layout:
-        if self.graph is None:
+        graph = self.solver.graph
+        if graph is None:
             key = problem.layers, problem.first.tobytes(), problem.second.tobytes()
             if key not in self._direct:
                 spins = range(len(problem.biases))
                 graph = WorkingGraph(spins, np.c_[problem.first, problem.second].tolist(), None)
                 self._direct[key] = Layout(graph, [[[spin] for spin in spins]], problem)
             return self._direct[key]
-        layout = layout_for(self.graph, problem)
+        layout = layout_for(graph, problem)
         if layout is None:
-            raise too_large(self.graph, self.name, problem.layers)
+            raise too_large(graph, self.solver.name, problem.layers)
         return layout
+
+    def seconds_to_read(self, problem: Ising, n_samples: int) -> float:
+        layout = self.layout(problem)
+        n_calls, n_reads = self._split(layout, n_samples, MIN_GAUGES)
+        return n_calls * self.solver.seconds(len(layout.labels), n_reads)
+
+    def announce(self, seconds: float) -> None:
+        """Say what some work will cost, before it starts."""
+        limit = (
+            f" The budget has {self.budget.seconds - self.budget.spent:.3g} s left."
+            if self.budget.seconds < math.inf
+            else ""
+        )
+        if self.solver.is_paid:
+            log.warning("Estimated chip time on %s: %.3g s.%s", self.solver.name, seconds, limit)
+        elif seconds:
+            log.info("Estimated chip time on %s: %.3g s, modelled and not billed.%s", self.solver.name, seconds, limit)
 
     def read(
         self, problem: Ising, n_samples: int, scale: float, chain_strength: float, rng: np.random.Generator
@@ -69,9 +111,7 @@ class Device:
 
         ``chain_strength`` is a share of the strongest coupling that the chip allows under any gauge.
         """
-        layout = self.layout(problem)
-        n_reads = -(-n_samples // layout.n_copies)
-        reads = self._read_copies(layout, problem, n_reads, -(-MIN_GAUGES // layout.n_copies), scale, chain_strength, rng)
+        reads = self._persist(lambda: self._read(problem, n_samples, MIN_GAUGES, scale, chain_strength, rng))
         # Answers may come sorted by energy, so a prefix of them would be too cold.
         return reads._replace(bits=reads.bits[np.resize(rng.permutation(len(reads.bits)), n_samples)])
 
@@ -82,63 +122,87 @@ class Device:
 
         Each copy on the chip takes a different row, at the largest scale that the chip allows.
         """
-        layout, results = self.layout(problem), []
-        for start in range(0, len(biases), layout.n_copies):
-            rows = biases[start : start + layout.n_copies]
-            shape = layout.n_copies, layout.n_spins
-            together = problem._replace(biases=np.resize(rows, shape))
-            bits = self._read_copies(layout, together, n_reads, 1, np.inf, chain_strength, rng).bits.reshape(-1, *shape)
-            results.append(bits[np.arange(n_reads) % len(bits), : len(rows)])
-        return np.concatenate(results, axis=1).swapaxes(0, 1)
+        results: list[np.ndarray] = []
 
-    def _read_copies(
-        self, layout: Layout, problem: Ising, n_reads: int, n_gauges: int, scale: float, chain_strength: float,
+        def read_next() -> np.ndarray:
+            n_copies = self.layout(problem).n_copies
+            rows, shape = biases[len(results) :][:n_copies], (n_copies, biases.shape[1])
+            together = problem._replace(biases=np.resize(rows, shape))
+            bits = self._read(together, n_reads * n_copies, 1, math.inf, chain_strength, rng).bits.reshape(-1, *shape)
+            return bits[np.arange(n_reads) % len(bits), : len(rows)].swapaxes(0, 1)
+
+        while len(results) < len(biases):
+            results.extend(self._persist(read_next))
+        return np.stack(results)
+
+    def _split(self, layout: Layout, n_samples: int, n_gauges: int) -> tuple[int, int]:
+        """The number of calls and the reads in each: enough gauges, and within the caps on one call."""
+        n_reads, most = -(-n_samples // layout.n_copies), self.solver.most_reads(len(layout.labels))
+        n_calls = min(n_reads, max(-(-n_gauges // layout.n_copies), -(-n_reads // most)))
+        return n_calls, -(-n_reads // n_calls)
+
+    def _read(
+        self,
+        problem: Ising,
+        n_samples: int,
+        n_gauges: int,
+        scale: float,
+        chain_strength: float,
         rng: np.random.Generator,
-    ) -> Reads:  # fmt: skip
-        strength = chain_strength * (self.limits[1] if np.isfinite(self.limits[1]) else 1.0)
-        scale = min(scale, layout.largest_scale(problem, strength, self.limits))
-        scale = scale if np.isfinite(scale) else 1.0
-        n_calls = min(n_reads, max(n_gauges, -(-n_reads // self._most_reads(len(layout.labels)))))
-        n_reads = -(-n_reads // n_calls)
+    ) -> Reads:
+        layout, solver = self.layout(problem), self.solver
+        strength = chain_strength * (solver.limits[1] if math.isfinite(solver.limits[1]) else 1.0)
+        scale = min(scale, layout.largest_scale(problem, strength, solver.limits))
+        scale = scale if math.isfinite(scale) else 1.0
+        n_calls, n_reads = self._split(layout, n_samples, n_gauges)
         programs = [layout.program(problem, scale, strength, rng) for _ in range(n_calls)]
+        # A call that fails stays counted, since it may have run.
+        estimate = solver.seconds(len(layout.labels), n_reads)
+        reserved = self.budget.reserve(n_calls * estimate)
         # Submit everything before reading anything, so that a remote solver can queue the calls together.
-        answers = [self._submit(layout, program, n_reads, rng) for program in programs]
+        answers = [solver.submit(layout, program, n_reads, rng) for program in programs]
         results = [
-            layout.read_out(self._spins(answer, layout), program.gauge, rng)
+            layout.read_out(solver.spins(answer, layout), program.gauge, rng)
             for answer, program in zip(answers, programs, strict=True)
         ]
-        seconds = sum(answer.info.get("timing", {}).get("qpu_access_time", 0.0) for answer in answers) / 1e6
+        seconds = sum(answer.info.get("timing", {}).get("qpu_access_time", estimate * 1e6) for answer in answers) / 1e6
+        self.budget.settle(reserved, seconds)
         broken = float(np.mean([share for _, share in results]))
         return Reads(np.concatenate([bits for bits, _ in results]), scale, broken, seconds)
 
-    def _access_us(self, n_qubits: int, n_reads: int) -> float:
-        """The solver's own estimate of what it will bill, or zero if it has none."""
-        estimate = getattr(getattr(self.sampler, "solver", self.sampler), "estimate_qpu_access_time", None)
-        return float(estimate(n_qubits, num_reads=n_reads, **self.options)) if estimate else 0.0
+    def _persist(self, attempt: Callable[[], Result]) -> Result:
+        """Try again after a passing fault or a change of working graph, a few times."""
+        for n_tries in count(1):
+            try:
+                return attempt()
+            except Exception as error:
+                fault = ocean.diagnose(error, self._solver and self._solver.innermost)
+                if fault is None:
+                    raise
+            # Outside the handler, so that the client's own exception, which may hold the token, is not chained.
+            changed = fault.stale and self._graph_has_changed()
+            if not (fault.passing or changed) or n_tries > len(RETRY_SECONDS):
+                break
+            log.warning("D-Wave: %s; trying again.", "the working graph has changed" if changed else fault.cause)
+            time.sleep(0 if changed else RETRY_SECONDS[n_tries - 1])
+        assert fault
+        raise ChipError(f"D-Wave cannot be used: {fault.cause}" + (f", after {n_tries} tries." if n_tries > 1 else "."))
 
-    def _most_reads(self, n_qubits: int) -> int:
-        """In one call, under the caps on reads and on duration."""
-        properties = self.sampler.properties
-        most, fixed = properties.get("num_reads_range", (1, 2**31))[1], self._access_us(n_qubits, 0)
-        if fixed and "problem_run_duration_range" in properties:
-            # The cap covers less than the access time does, so this errs on the safe side.
-            per_read = self._access_us(n_qubits, 1) - fixed
-            most = min(most, int((properties["problem_run_duration_range"][1] - fixed) / per_read))
-        return max(most, 1)
+    def _connect(self) -> Solver:
+        self._solver = Solver(ocean.connect(self._remote_name), self._options)
+        # Should it have to reconnect, it must be to the same machine.
+        self._remote_name = self._solver.sampler.solver.name
+        return self._solver
 
-    def _submit(self, layout: Layout, program: Program, n_reads: int, rng: np.random.Generator) -> dimod.SampleSet:
-        bqm = dimod.BinaryQuadraticModel.from_numpy_vectors(
-            program.biases, (layout.first, layout.second, program.couplings), 0.0, dimod.SPIN,
-            variable_order=layout.labels,
-        )  # fmt: skip
-        wanted = {"num_reads": n_reads, "auto_scale": False, "answer_mode": "raw", "seed": int(rng.integers(2**31 - 1))}
-        accepted = {name: value for name, value in wanted.items() if name in self.sampler.parameters}
-        return self.sampler.sample(bqm, **{**self.options, **accepted})
+    def _disconnect(self, wait: bool) -> None:
+        if self._remote_name is not None and self._solver:
+            ocean.disconnect(self._solver.sampler, wait)
+            self._solver = None
 
-    def _spins(self, answer: dimod.SampleSet, layout: Layout) -> np.ndarray:
-        """One row for each read, with columns in the layout's order."""
-        column = {label: index for index, label in enumerate(answer.variables)}
-        if not len(answer) or not column.keys() >= set(layout.labels):
-            raise ChipError(f"{self.name} answered without a value for every qubit that it was given.")
-        spins = answer.record.sample[:, [column[label] for label in layout.labels]]
-        return np.repeat(np.where(spins > 0, np.int8(1), np.int8(-1)), answer.record.num_occurrences, axis=0)
+    def _graph_has_changed(self) -> bool:
+        if self._remote_name is None or self._solver is None:
+            return False
+        before = self._solver.graph
+        self._disconnect(wait=False)
+        after = self.solver.graph
+        return bool(before and after and before.identity != after.identity)

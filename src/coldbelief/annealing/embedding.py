@@ -30,7 +30,7 @@ class _Busclique(busclique.busgraph_cache):
 
 def find_copies(chip: WorkingGraph, problem: Ising) -> list[Copy]:
     """Copies as lists of chains of qubit positions; none if the problem does not fit."""
-    if len(problem.couplings) > len(chip.edges) or len(problem.biases) > len(chip.labels):
+    if len(problem.couplings) > len(chip.edges) or sum(problem.layers) > len(chip.labels):
         return []
     if problem.labels and all(label in chip.position for label in problem.labels):
         own = np.array([chip.position[label] for label in problem.labels])
@@ -44,7 +44,7 @@ def find_copies(chip: WorkingGraph, problem: Ising) -> list[Copy]:
 
 
 def _is_complete(problem: Ising) -> bool:
-    n_spins = len(problem.biases)
+    n_spins = sum(problem.layers)
     return len(problem.layers) == 2 or len(problem.couplings) == n_spins * (n_spins - 1) // 2
 
 
@@ -86,7 +86,7 @@ def _working_part(window: nx.Graph, place: Callable[[int], int], graph: nx.Graph
 
 def _search(graph: nx.Graph, problem: Ising) -> list[Copy]:
     """One copy by minorminer's heuristic, for graphs that are not of a known kind."""
-    source = nx.empty_graph(len(problem.biases))
+    source = nx.empty_graph(sum(problem.layers))
     source.add_edges_from(np.c_[problem.first, problem.second].tolist())
     found = find_embedding(source, graph, random_seed=0, tries=3)
     return [[found[spin] for spin in source]] if found else []

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import dimod
 import numpy as np
 from scipy import sparse
 
@@ -24,7 +25,7 @@ class Layout:
     """Raises `ValueError` unless the copies are disjoint minor embeddings of the problem's graph."""
 
     def __init__(self, graph: WorkingGraph, copies: list[Copy], problem: Ising) -> None:
-        self.copies, self.n_copies, self.n_spins = copies, len(copies), len(problem.biases)
+        self.copies, self.n_copies, self.n_spins = copies, len(copies), sum(problem.layers)
         if not copies or any(len(copy) != self.n_spins for copy in copies):
             raise ValueError("a copy has the wrong number of chains")
         self.lengths = np.array([len(chain) for copy in copies for chain in copy])
@@ -94,6 +95,12 @@ class Layout:
         couplings = np.concatenate([couplings * scale, np.full(len(self.first) - len(couplings), -chain_strength)])
         gauge = rng.integers(2, size=len(biases), dtype=np.int8) * 2 - 1
         return Program(biases * scale * gauge, couplings * (gauge[self.first] * gauge[self.second]), gauge)
+
+    def as_bqm(self, program: Program) -> dimod.BinaryQuadraticModel:
+        edges = self.first, self.second, program.couplings
+        return dimod.BinaryQuadraticModel.from_numpy_vectors(
+            program.biases, edges, 0.0, dimod.SPIN, variable_order=self.labels
+        )
 
     def read_out(self, spins: np.ndarray, gauge: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, float]:
         """Logical bits of shape (reads x copies, spins), and the share of broken chains.

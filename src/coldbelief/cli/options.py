@@ -18,16 +18,26 @@ def _sizes(text: str | None) -> tuple[int, ...] | None:
     return tuple(int(part) for part in text.split(","))
 
 
-Data = Annotated[Path, typer.Argument(metavar="DATA", help="Class folders, a table of paths or features, an .npz, or MNIST.")]
+Data = Annotated[
+    Path, typer.Argument(metavar="DATA", help="Class folders, a table of paths or features, an .npz, or MNIST.")
+]
 Run = Annotated[Path, typer.Argument(metavar="RUN", help="A run folder, or a model file.")]
 Out = Annotated[Path, typer.Option(help="The folder for the results.")]
 Seed = Annotated[int, typer.Option(min=0, max=2**31, help="Fixes the split and the training.")]
 
 Sampler = Annotated[
     str | None,
-    _in_panel("Model", "annealer, cd, pcd, tempering, population, exact or none. Default: annealer where a layer fits, else pcd."),
+    _in_panel(
+        "Model",
+        "annealer, cd, pcd, tempering, population, exact or none. Default: annealer where a layer fits, else pcd.",
+    ),
 ]
-Chip = Annotated[str | None, _in_panel("Model", "A simulated chip: advantage2 (default), advantage or dw2x.")]
+Chip = Annotated[
+    str | None, _in_panel("Model", "Simulated: advantage2 (default), advantage, dw2x. Real: dwave or dwave:SOLVER.")
+]
+ChipSeconds = Annotated[
+    float | None, _in_panel("Model", "The most chip time to use. Default: 30 on a real chip.", min=0)
+]
 Layers = Annotated[str | None, _in_panel("Model", "Units in each layer, such as 24,32,64,96.", callback=_sizes)]
 Epochs = Annotated[int | None, _in_panel("Model", "Most epochs of fine-tuning.", min=0)]
 PretrainUpdates = Annotated[int | None, _in_panel("Model", "Pre-training updates for each layer.", min=1)]

@@ -70,9 +70,13 @@ def summarise(metrics: dict[str, Any], out: Path) -> None:
         typer.echo(f"{title}: accuracy {scores['accuracy']:.1%} (95% interval {low:.1%} to {high:.1%}){auc}")
     split = metrics["split"]
     if not split["grouped_by"]:
-        typer.echo(f"No groups were given: if several {split['row']}s come from one patient, these figures are too good.")
+        typer.echo(
+            f"No groups were given: if several {split['row']}s come from one patient, these figures are too good."
+        )
     if "seen" in split["sizes"]:
-        typer.echo(f"Left out {split['sizes']['seen']['rows']} {split['row']}s that the model had seen, or whose group it had.")
+        typer.echo(
+            f"Left out {split['sizes']['seen']['rows']} {split['row']}s that the model had seen, or whose group it had."
+        )
     for chip in sorted({layer["chip"] for layer in metrics["pretraining"] if "chip" in layer}):
         typer.echo(f"Pre-trained on the chip: {chip}")
     typer.echo(f"Report: {out / 'report.html'}")

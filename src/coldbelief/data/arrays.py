@@ -99,7 +99,9 @@ class ArchivedImages:
                     if shape in ((len(self),), (len(self), 1)) and not dtype.hasobject:
                         columns[name] = np.char.strip(np.lib.format.read_array(file).ravel().astype(str))
                     elif dtype.hasobject:
-                        raise InputError(f"{self.path}: {name!r} is a pickle, which is never loaded. Save it with astype(str).")
+                        raise InputError(
+                            f"{self.path}: {name!r} is a pickle, which is never loaded. Save it with astype(str)."
+                        )
                     elif name in ("label", "group", "fold"):
                         raise InputError(f"{self.path} has {len(self)} images, but {name!r} has shape {shape}.")
         return pd.DataFrame(columns, pd.RangeIndex(len(self), name="image"), dtype=object)

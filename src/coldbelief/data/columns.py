@@ -57,7 +57,9 @@ def find_group_column(source: Path, table: pd.DataFrame, asked: str | None) -> s
 
 
 def listed(names: Sequence[str] | pd.Index, most: int = 12) -> str:
-    return ", ".join(repr(name) for name in names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
+    return ", ".join(repr(name) for name in names[:most]) + (
+        f" and {len(names) - most} more" if len(names) > most else ""
+    )
 
 
 def refuse_rows(source: Path, cells: pd.Series, bad: pd.Series, problem: str) -> None:

@@ -24,14 +24,18 @@ def choose_features(source: Path, table: pd.DataFrame, asked: str | None, reserv
         parts = [asked] if asked in table.columns else asked.split(",")
         chosen = [name for part in parts for name in _expand(source, table, part.strip()) if name not in reserved]
     if not chosen:
-        raise InputError(f"{source} has no 'path' column and no columns of features. It has: {columns.listed(table.columns)}.")
+        raise InputError(
+            f"{source} has no 'path' column and no columns of features. It has: {columns.listed(table.columns)}."
+        )
     return list(dict.fromkeys(chosen))
 
 
 def _expand(source: Path, table: pd.DataFrame, part: str) -> list[str]:
     names = list(table.columns)
     if part not in names and ":" in part:
-        first, last = (names.index(columns.find_column(source, table, end.strip() or "?")) for end in part.split(":", 1))
+        first, last = (
+            names.index(columns.find_column(source, table, end.strip() or "?")) for end in part.split(":", 1)
+        )
         if last < first:
             raise InputError(f"{source}: in the range {part!r}, the first column comes after the last.")
         return names[first : last + 1]
@@ -48,12 +52,16 @@ def read_numbers(source: Path, table: pd.DataFrame, names: list[str], hint: str 
         numbers = np.transpose([_parse(source, cells[name]) for name in cells])
     for column in np.flatnonzero(~np.isfinite(numbers).all(axis=0)):
         bad = columns.filled(source, cells.iloc[:, column])
-        columns.refuse_rows(source, bad, pd.Series(~np.isfinite(numbers[:, column]), bad.index), f"is not a number{hint}")
+        columns.refuse_rows(
+            source, bad, pd.Series(~np.isfinite(numbers[:, column]), bad.index), f"is not a number{hint}"
+        )
     return pd.DataFrame(numbers, columns=names)
 
 
 def _parse(source: Path, cells: pd.Series) -> np.ndarray:
     doubtful, has_comma = cells.str.fullmatch(_MAYBE_THOUSANDS), cells.str.contains(",", regex=False)
     if doubtful.any() and (cells.str.contains(".", regex=False).any() or not (has_comma & ~doubtful).any()):
-        columns.refuse_rows(source, cells, doubtful, "may have a decimal comma or a thousands mark; save it with a decimal point")
+        columns.refuse_rows(
+            source, cells, doubtful, "may have a decimal comma or a thousands mark; save it with a decimal point"
+        )
     return pd.to_numeric(cells.str.replace(",", ".").str.replace("\u2212", "-"), errors="coerce").to_numpy(float)

@@ -28,7 +28,9 @@ def write_tissue(folder: Path, n_patients: int, per_patient: int, size: int, see
             write_atomically(folder / path, encoded.getvalue())
             rows.append((path, CLASSES[kind], f"patient{patient:03}", f"{magnification}x"))
     table = folder / "images.csv"
-    write_atomically(table, pd.DataFrame(rows, columns=["path", "label", "patient", "magnification"]).to_csv(index=False))
+    write_atomically(
+        table, pd.DataFrame(rows, columns=["path", "label", "patient", "magnification"]).to_csv(index=False)
+    )
     return table
 
 
@@ -46,7 +48,11 @@ def _tissue(kind: int, size: int, zoom: float, stain: np.ndarray, rng: np.random
         reach = radius * unit * rng.uniform(0.8, 1.2, 2)
         draw.ellipse([*(centre - reach), *(centre + reach)], fill)
 
-    n_spaces, n_scattered, nucleus = ((area / 900, area / 160, 1.6), (area / 1500, area / 400, 2.3), (area / 9000, area / 110, 2.6))[kind]
+    n_spaces, n_scattered, nucleus = (
+        (area / 900, area / 160, 1.6),
+        (area / 1500, area / 400, 2.3),
+        (area / 9000, area / 110, 2.6),
+    )[kind]
     for centre in rng.uniform(0, side, (rng.poisson(n_scattered), 2)):
         blob(centre, nucleus, colour(95, 55, 150))
     for centre in rng.uniform(0, side, (rng.poisson(n_spaces), 2)):
@@ -54,6 +60,10 @@ def _tissue(kind: int, size: int, zoom: float, stain: np.ndarray, rng: np.random
         blob(centre, radius, colour(240, 232, 240))
         if kind == 1:
             for angle in np.linspace(0, 2 * np.pi, int(1.4 * radius), endpoint=False):
-                blob(centre + (radius + 3) * unit * np.array([np.cos(angle), np.sin(angle)]), nucleus, colour(95, 55, 150))
+                blob(
+                    centre + (radius + 3) * unit * np.array([np.cos(angle), np.sin(angle)]),
+                    nucleus,
+                    colour(95, 55, 150),
+                )
     pixels = np.asarray(image.filter(ImageFilter.GaussianBlur(1)).reduce(_OVERSAMPLING))
     return Image.fromarray((pixels + rng.normal(0, 5, pixels.shape)).clip(0, 255).astype(np.uint8))

@@ -30,9 +30,11 @@ def read_mnist(folder: Path) -> dict[str, tuple[np.ndarray, np.ndarray]]:
         for content in ("images", "labels"):
             if (prefix, content) not in files:
                 raise InputError(f"{folder} lacks MNIST's {prefix}-{content} file.")
-        sets[name] = images, labels = _read_idx(files[prefix, "images"], 3), _read_idx(files[prefix, "labels"], 1)
+        sets[name] = images, labels = (_read_idx(files[prefix, "images"], 3), _read_idx(files[prefix, "labels"], 1))
         if len(images) != len(labels) or images.shape[1:] != sets["train"][0].shape[1:]:
-            raise InputError(f"{files[prefix, 'images']} has shape {images.shape}, which does not match the other files.")
+            raise InputError(
+                f"{files[prefix, 'images']} has shape {images.shape}, which does not match the other files."
+            )
     return sets
 
 
@@ -41,7 +43,9 @@ def mnist_dataset(folder: Path) -> Dataset:
     sets = read_mnist(folder)
     pixels = np.concatenate([images.reshape(len(images), -1) for images, _ in sets.values()]) / np.float32(255)
     rows = pd.concat(
-        pd.DataFrame({"path": [f"{name}[{index}]" for index in range(len(labels))], "label": labels.astype(str), "split": name})
+        pd.DataFrame(
+            {"path": [f"{name}[{index}]" for index in range(len(labels))], "label": labels.astype(str), "split": name}
+        )
         for name, (_, labels) in sets.items()
     ).reset_index(drop=True)
     features = pd.DataFrame(pixels, columns=[f"pixel{index}" for index in range(pixels.shape[1])], copy=False)

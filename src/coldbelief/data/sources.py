@@ -85,7 +85,9 @@ def read_unlabelled(source: Path, asked: Columns) -> tuple[list[str], Any]:
         images = ArchivedImages(source)
         return [images.describe(index) for index in range(len(images))], images
     if source.suffix.lower() in tables.SUFFIXES:
-        paths = _path_cells(source, tables.read_table(source, [asked.path] if asked.path else columns.PATH_NAMES), asked)
+        paths = _path_cells(
+            source, tables.read_table(source, [asked.path] if asked.path else columns.PATH_NAMES), asked
+        )
         return list(paths), ImageFiles([source.parent / path for path in paths])
     return [str(source)], ImageFiles([source])
 

@@ -34,7 +34,9 @@ def check_trainable(data: Dataset) -> None:
     if len(sizes) < 2:
         raise InputError(f"{data.source} has only one class, {sizes.index[0]!r}; training needs at least two.")
     if len(sizes) > MAX_CLASSES:
-        raise InputError(f"{data.source} has {len(sizes)} classes; the limit is {MAX_CLASSES}. Is the label column right?")
+        raise InputError(
+            f"{data.source} has {len(sizes)} classes; the limit is {MAX_CLASSES}. Is the label column right?"
+        )
     if sizes.min() < MIN_GROUPS:
         unit = f"groups (by {data.grouped_by})" if data.grouped_by else "rows"
         raise InputError(

@@ -31,7 +31,9 @@ class Estimator(BaseEstimator, ABC):
         description = {
             "format": FORMAT_VERSION,
             "version": __version__,
-            "estimator": next(kind for kind in type(self).__mro__ if kind.__module__.startswith("coldbelief.")).__name__,
+            "estimator": next(
+                kind for kind in type(self).__mro__ if kind.__module__.startswith("coldbelief.")
+            ).__name__,
             "settings": self._settings(),
             "fitted": fitted,
             "n_features": getattr(self, "n_features_in_", None),

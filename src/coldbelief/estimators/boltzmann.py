@@ -82,7 +82,9 @@ class BoltzmannMachine(Machine):
         n_features = X.shape[1]
         if self.graph is None:
             if n_features > MAX_COMPLETE:
-                raise InputError(f"All pairs of {n_features} features are too many; the limit is {MAX_COMPLETE:,}. Give a graph.")
+                raise InputError(
+                    f"All pairs of {n_features} features are too many; the limit is {MAX_COMPLETE:,}. Give a graph."
+                )
             self.nodes_, self.edges_ = list(range(n_features)), np.transpose(np.triu_indices(n_features, 1))
         else:
             nodes, edges = _nodes_and_edges(self.graph)
@@ -126,4 +128,6 @@ def _nodes_and_edges(graph: Any) -> tuple[list[Any], list[tuple[Any, ...]]]:
         nodes = {*getattr(graph, "nodelist", getattr(graph, "nodes", ())), *(node for edge in edges for node in edge)}
         return sorted(nodes), edges
     except (TypeError, ValueError) as error:
-        raise InputError(f"graph must be a networkx graph, a chip, or pairs of nodes that can be sorted: {error}.") from error
+        raise InputError(
+            f"graph must be a networkx graph, a chip, or pairs of nodes that can be sorted: {error}."
+        ) from error

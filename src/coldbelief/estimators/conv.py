@@ -19,19 +19,19 @@ from coldbelief.learning.batches import stream, updates_per_epoch
 from coldbelief.learning.calibration import calibrate, calibrated_loss
 from coldbelief.learning.checkpoint import Checkpoint, Tensors, nest, unnest
 from coldbelief.learning.convnet import ConvNet
-from coldbelief.learning.filters import pretrain_filters
+from coldbelief.learning.filters import pretrain_filters, random_patches
 from coldbelief.learning.finetune import Schedule, Shard, finetune
 from coldbelief.learning.images import ImageFormat, ImageStore, as_fractions, random_views
 from coldbelief.learning.readout import MAX_ROWS, Readout, pixel_range
 from coldbelief.learning.threads import parallel_map, reproducible_threads
-from coldbelief.models import GaussianRBM
+from coldbelief.models import GaussianRBM, Model
 from coldbelief.progress import track
 from coldbelief.samplers import Sampler
 
 _PRETRAINING_CROPS = 1024
 _LABEL_SMOOTHING = 0.05
 # Before calibration: the head's logits count half, and the readout's least-squares scores are stretched.
-_DEFAULT_BLEND = np.array([0.5, 4.0])
+_DEFAULT_BLEND = np.array([0.5, 6.0])
 
 
 class ConvDBNClassifier(StackClassifier):
@@ -49,7 +49,7 @@ class ConvDBNClassifier(StackClassifier):
         ``"none"`` starts from random filters.
     image_size : int, optional
         The shorter side that images are resized to. By default, a quarter of the training images' own, but
-        from 112 to 256, and never more than their own.
+        from 160 to 256, and never more than their own.
     pretrain_updates : int
         Updates of each layer's RBM, each on 512 patches.
     max_epochs : int
@@ -133,18 +133,20 @@ class ConvDBNClassifier(StackClassifier):
         labels = self._encode_labels(y, len(X))
         keeps_format = isinstance(X, ImageStore) and self.image_size in (None, X.format.size)
         self._build(X.format if keeps_format else ImageFormat.survey(X, self.image_size))
-        shapes = [GaussianRBM.blank(layer.filters[0].numel(), len(layer.filters)) for layer in self.network_.conv_layers()]
-        with reproducible_threads(), self._layer_samplers("auto", shapes) as samplers:
+        shapes = [
+            GaussianRBM.blank(layer.filters[0].numel(), len(layer.filters)) for layer in self.network_.conv_layers()
+        ]
+        with reproducible_threads(), self._layer_samplers("auto", shapes, self.pretrain_updates) as samplers:
             images, held, unlabelled = (
                 ImageStore.of(_one_by_one([] if each is None else each), self.image_format_)
                 for each in (X, X_val, X_unlabelled)
             )
             held_labels = labels[:0] if X_val is None else self._encode_validation(y_val, len(held))
-            data = images.digests, labels, self._group_codes(groups), held.digests, held_labels, unlabelled.digests
+            data = (images.digests, labels, self._group_codes(groups), held.digests, held_labels, unlabelled.digests)
             seed, folder = self._seed_and_checkpoint(checkpoint, *data)
             if X_val is None:
                 kept, out = self._hold_out(labels, groups, seed)
-                images, labels, held, held_labels = images.subset(kept), labels[kept], images.subset(out), labels[out]
+                images, labels, held, held_labels = (images.subset(kept), labels[kept], images.subset(out), labels[out])
             self._pretrain(images, unlabelled, samplers, seed, folder)
         with reproducible_threads():
             self._finetune(_CropTask(images, labels, held, held_labels, self.network_.crop, self.augment), seed, folder)
@@ -172,8 +174,21 @@ class ConvDBNClassifier(StackClassifier):
         self.network_.initialise(views, rng)
         self.readout_.pixel_range.copy_(torch.tensor(pixel_range(views)))
         layers = pretrain_filters(self.network_, views, samplers, self.pretrain_updates, seed, folder)
-        self.pretraining_ = [describe_layer(sampler, *layer) for sampler, layer in zip(samplers, layers, strict=True)]
+        self.pretraining_ = [
+            describe_layer(sampler, layer.model, layer.history) for sampler, layer in zip(samplers, layers, strict=True)
+        ]
         self.pretrained_filters_ = self.filters_
+        self._first_layer = layers[0] if layers else None
+
+    def _first_machine(self, X: Any) -> tuple[Model, Tensor]:
+        """The first layer's RBM as it was just pre-trained, and a sample of what it would see of ``X``."""
+        assert self._first_layer
+        images, rng = ImageStore.of(X, self.image_format_), stream(0, "held-out patches")
+        views = random_views(
+            [images[row] for row in rng.integers(len(images), size=128)], self.network_.crop, False, rng
+        )
+        patches = random_patches(next(self.network_.conv_layers()), self.network_.standardise(views), 4096, rng)
+        return self._first_layer.model, self._first_layer.whitening.apply(patches)
 
     def _finetune(self, task: "_CropTask", seed: int, folder: Checkpoint) -> None:
         n_updates = self.max_epochs * max(updates_per_epoch(task.n_rows, self.batch_size), 11)
@@ -241,10 +256,14 @@ class _CropTask:
     def loss(self, network: nn.Module, shard: Shard) -> Tensor:
         views = random_views([self.images[row] for row in shard.rows], self.crop, self.augment, shard.rng)
         logits = network(views, training=True, tracks=shard.leads)
-        return functional.cross_entropy(logits, torch.from_numpy(self.labels[shard.rows]), label_smoothing=_LABEL_SMOOTHING)
+        return functional.cross_entropy(
+            logits, torch.from_numpy(self.labels[shard.rows]), label_smoothing=_LABEL_SMOOTHING
+        )
 
     def validation_loss(self, network: nn.Module) -> float | None:
         if not len(self.held):
             return None
-        logits = parallel_map(torch.no_grad()(lambda row: network(as_fractions(self.held[row])[None])), range(len(self.held)))
+        logits = parallel_map(
+            torch.no_grad()(lambda row: network(as_fractions(self.held[row])[None])), range(len(self.held))
+        )
         return calibrated_loss(torch.cat(list(logits)).numpy(), self.held_labels)

@@ -24,8 +24,8 @@ from coldbelief.learning.dense import DenseNet
 from coldbelief.learning.finetune import Schedule, Shard, finetune
 from coldbelief.learning.rows import NUMBERS, ArrayRows, as_table, holds_probabilities, mean_and_scale
 from coldbelief.learning.threads import reproducible_threads
-from coldbelief.models import BinaryRBM, GaussianRBM
-from coldbelief.samplers import Annealer, Sampler
+from coldbelief.models import BinaryRBM, GaussianRBM, Model
+from coldbelief.samplers import Annealer
 
 _WIDE = 100
 _SHARDED_WEIGHTS = 100_000
@@ -116,7 +116,9 @@ class DBNClassifier(StackClassifier):
         labels = self._encode_labels(y, len(X))
         held, unlabelled = (X[:0] if each is None else self._validate(each) for each in (X_val, X_unlabelled))
         held_labels = labels[:0] if X_val is None else self._encode_validation(y_val, len(held))
-        seed, folder = self._seed_and_checkpoint(checkpoint, X, labels, self._group_codes(groups), held, held_labels, unlabelled)
+        seed, folder = self._seed_and_checkpoint(
+            checkpoint, X, labels, self._group_codes(groups), held, held_labels, unlabelled
+        )
         if X_val is None:
             kept, out = self._hold_out(labels, groups, seed)
             X, labels, held, held_labels = X[kept], labels[kept], X[out], labels[out]
@@ -124,9 +126,13 @@ class DBNClassifier(StackClassifier):
         with reproducible_threads():
             self._pretrain(np.concatenate([X, unlabelled]) if len(unlabelled) else X, seed, folder)
             self.network_ = DenseNet(self._sizes)
-            self.network_.initialise([rbm._restricted() for rbm in self.rbms_], self._rows(X).survey(), stream(seed, "start"))
+            self.network_.initialise(
+                [rbm._restricted() for rbm in self.rbms_], self._rows(X).survey(), stream(seed, "start")
+            )
             task = _RowTask(self._rows(X), labels, self._rows(held), held_labels, self._dropout())
-            self.validation_losses_ = finetune(self.network_, task, self._schedule(len(X)), seed, folder.within("fine-tuning"))
+            self.validation_losses_ = finetune(
+                self.network_, task, self._schedule(len(X)), seed, folder.within("fine-tuning")
+            )
             self.blend_ = calibrate(self._scores(held)[:, None], held_labels, np.ones(1))
         return self
 
@@ -167,32 +173,56 @@ class DBNClassifier(StackClassifier):
         ]
         self.rbms_: list[RBM] = []
         self.pretraining_ = []
-        with self._layer_samplers("pcd", shapes) as samplers:
+        with self._layer_samplers("pcd", shapes, self._pretraining_updates(None)) as samplers:
             for number, (sampler, shape) in enumerate(zip(samplers, shapes, strict=False), 1):
                 X = self.rbms_[-1].transform(X) if self.rbms_ else self._rows(X).map(lambda rows: rows).numpy()
                 visible = "binary" if isinstance(shape, BinaryRBM) else "gaussian"
-                rbm = RBM(shape.n_hidden, visible=visible, standardise=False, sampler=sampler, random_state=derive_seed(seed, f"layer {number}"))
-                n_updates = self._pretraining_updates(sampler, updates_per_epoch(len(X), rbm.batch_size))
-                rbm._fit(rbm._validate(X, reset=True), n_updates, rbm.random_state, folder.within(f"layer-{number}"), f"layer {number}")
+                rbm = RBM(
+                    shape.n_hidden,
+                    visible=visible,
+                    standardise=False,
+                    sampler=sampler,
+                    random_state=derive_seed(seed, f"layer {number}"),
+                )
+                n_updates = self._pretraining_updates(
+                    None if isinstance(sampler, Annealer) else updates_per_epoch(len(X), rbm.batch_size)
+                )
+                rbm._fit(
+                    rbm._validate(X, reset=True),
+                    n_updates,
+                    rbm.random_state,
+                    folder.within(f"layer-{number}"),
+                    f"layer {number}",
+                )
                 self.rbms_.append(rbm)
                 self.pretraining_.append(describe_layer(sampler, rbm._model(), rbm.history_))
 
-    def _pretraining_updates(self, sampler: Sampler, per_epoch: int) -> int:
+    def _first_machine(self, X: Any) -> tuple[Model, Tensor]:
+        """The first layer's RBM, and a sample of what it would see of ``X``."""
+        return self.rbms_[0]._model(), self._rows(self._validate(X)).survey()
+
+    def _pretraining_updates(self, per_epoch: int | None) -> int:
+        """On a chip, where every update is paid for, the size of an epoch does not count."""
         if not isinstance(self.pretrain_updates, str):
             return self.pretrain_updates
-        return _FEWEST_UPDATES if isinstance(sampler, Annealer) else max(5 * per_epoch, _FEWEST_UPDATES)
+        return max(5 * (per_epoch or 0), _FEWEST_UPDATES)
 
     def _dropout(self) -> list[float]:
         if not isinstance(self.dropout, str):
             return [self.dropout] * (len(self._sizes) - 1)
-        return [0.0 if size < _WIDE else 0.3 if size >= 4 * _WIDE and not depth else 0.15 for depth, size in enumerate(self._sizes[:-1])]
+        return [
+            0.0 if size < _WIDE else 0.3 if size >= 4 * _WIDE and not depth else 0.15
+            for depth, size in enumerate(self._sizes[:-1])
+        ]
 
     def _schedule(self, n_rows: int) -> Schedule:
         widest = max(self._sizes[:-1])
         rate = min(0.03, 0.15 / widest**0.5) if isinstance(self.learning_rate, str) else self.learning_rate
         n_weights = sum(below * above for below, above in pairwise(self._sizes))
         n_updates = self.max_epochs * max(updates_per_epoch(n_rows, self.batch_size), 10)
-        return Schedule(n_updates, self.batch_size, rate, self.weight_decay, n_shards=1 + (n_weights > _SHARDED_WEIGHTS))
+        return Schedule(
+            n_updates, self.batch_size, rate, self.weight_decay, n_shards=1 + (n_weights > _SHARDED_WEIGHTS)
+        )
 
     def _scores(self, X: np.ndarray) -> np.ndarray:
         if not len(X):
@@ -217,7 +247,9 @@ class DBNClassifier(StackClassifier):
         self.network_.load_state_dict(unnest(tensors, "network"))
         self.rbms_ = []
         for depth, (visible, seed) in enumerate(fitted["rbms"]):
-            rbm = RBM(self._sizes[depth + 1], visible=visible, standardise=False, sampler=self.sampler, random_state=seed)
+            rbm = RBM(
+                self._sizes[depth + 1], visible=visible, standardise=False, sampler=self.sampler, random_state=seed
+            )
             rbm.n_features_in_ = self._sizes[depth]
             rbm._restore(unnest(tensors, f"rbm{depth}"), {"visible_": visible})
             self.rbms_.append(rbm)

@@ -24,6 +24,7 @@ from coldbelief.learning.rows import NUMBERS, ArrayRows, as_table
 from coldbelief.learning.threads import reproducible_threads
 from coldbelief.models import Model
 from coldbelief.samplers import Sampler, partition
+from coldbelief.samplers.annealer import announce
 from coldbelief.samplers.names import opened, sampler_for
 
 _AUTO_EPOCHS, _AUTO_UPDATES = 10, 1000
@@ -85,11 +86,11 @@ class Machine(Estimator):
         n_epochs = max(_AUTO_EPOCHS, -(-_AUTO_UPDATES // per_epoch)) if self.n_iter == "auto" else self.n_iter
         arrays = (X.data, X.indices, X.indptr) if sparse.issparse(X) else (X,)
         seed, folder = self._seed_and_checkpoint(checkpoint, *arrays)
-        self._fit(X, n_epochs * per_epoch, seed, folder.within("pre-training"), f"the {type(self).__name__}")
+        self._fit(X, n_epochs * per_epoch, seed, folder.within("pre-training"), None)
         self.n_iter_ = n_epochs
         return self
 
-    def _fit(self, X: Any, n_updates: int, seed: int, checkpoint: Checkpoint, layer: str) -> None:
+    def _fit(self, X: Any, n_updates: int, seed: int, checkpoint: Checkpoint, layer: str | None) -> None:
         with reproducible_threads():
             model = self._start(X, stream(seed, "start"))
             self.learning_rate_ = self._rate_for(model, self._rows(X).survey())
@@ -108,7 +109,7 @@ class Machine(Estimator):
                 self.learning_rate_ = self._rate_for(model, self._rows(X).survey())
             learner = Learner(model).restored(getattr(self, "_training_state", {}))
             n_updates = updates_per_epoch(X.shape[0], self.batch_size)
-            self._train(X, learner, self._rule(decay=False), n_updates, seed, Checkpoint(), f"the {type(self).__name__}")
+            self._train(X, learner, self._rule(decay=False), n_updates, seed, Checkpoint(), None)
         return self
 
     def gibbs(self, v: Any, n_steps: int = 1) -> np.ndarray:
@@ -150,7 +151,9 @@ class Machine(Estimator):
         model = self._model().to(torch.float64)
         X = self._validate(X, reset=False)
         self._check_values(X)
-        log_z = self._log_partition(method, n_chains, n_steps, self._rows(X).survey() if method == "reverse_ais" else None)
+        log_z = self._log_partition(
+            method, n_chains, n_steps, self._rows(X).survey() if method == "reverse_ais" else None
+        )
         free_energy = ArrayRows(X, lambda rows: self._to_units(rows.double())).map(model.free_energy)
         return RowScores(-free_energy.numpy() - log_z - self._log_volume, log_z.error, log_z.method)
 
@@ -198,7 +201,9 @@ class Machine(Estimator):
     def _snapshot(self) -> "_Snapshot":
         """The same model with what has been worked out for it, for as long as the public arrays stay the same."""
         kept = getattr(self, "_kept", None)
-        if kept is None or not all(map(np.array_equal, kept.arrays, (getattr(self, name) for name in self._PARAMETERS))):
+        if kept is None or not all(
+            map(np.array_equal, kept.arrays, (getattr(self, name) for name in self._PARAMETERS))
+        ):
             copies = tuple(parameter.clone() for parameter in self._model().parameters)
             if not all(copy.isfinite().all() for copy in copies):
                 raise InputError("The model's parameters contain NaN or infinity.")
@@ -219,16 +224,24 @@ class Machine(Estimator):
     def _sampler(self, model: Model) -> Sampler:
         return sampler_for(self.sampler or "pcd", model)
 
-    def _train(self, X: Any, learner: Learner, rule: Rule, n_updates: int, seed: int, checkpoint: Checkpoint, layer: str) -> None:
+    def _train(
+        self, X: Any, learner: Learner, rule: Rule, n_updates: int, seed: int, checkpoint: Checkpoint, layer: str | None
+    ) -> None:
+        """``layer`` names this machine's place in a stack, which has then announced the chip time itself."""
         self._check_values(X)
         with opened(self.sampler), self._reporting(updates_per_epoch(X.shape[0], self.batch_size)):
+            sampler = self._sampler(learner.model)
+            if layer is None and not learner.n_updates:
+                announce([(sampler, learner.model, n_updates)])
             learner, self.history_ = pretrain(
-                learner, self._rows(X), self._sampler(learner.model), rule, n_updates=n_updates,
-                batch_size=self.batch_size, seed=seed, layer=layer, checkpoint=checkpoint,
+                learner, self._rows(X), sampler, rule, n_updates=n_updates,
+                batch_size=self.batch_size, seed=seed, layer=layer or f"the {type(self).__name__} layer", checkpoint=checkpoint,
             )  # fmt: skip
         for name, parameter in zip(self._PARAMETERS, learner.model.parameters, strict=True):
             setattr(self, name, parameter.numpy().astype(np.float32 if X.dtype == np.float32 else np.float64))
-        self._training_state = {name: part for name, part in learner.to_tensors().items() if not name.startswith("model/")}
+        self._training_state = {
+            name: part for name, part in learner.to_tensors().items() if not name.startswith("model/")
+        }
 
     def _reporting(self, per_epoch: int) -> AbstractContextManager:
         return nullcontext()
@@ -237,9 +250,13 @@ class Machine(Estimator):
         if not isinstance(n_samples, Integral) or n_samples < 1:
             raise InputError(f"n_samples must be a whole number of at least 1, not {n_samples!r}.")
         with reproducible_threads(), opened(self.sampler):
-            return model.draw_visible(self._sampler(model).sample(model, int(n_samples), self._random()), self._random())
+            return model.draw_visible(
+                self._sampler(model).sample(model, int(n_samples), self._random()), self._random()
+            )
 
-    def _log_partition(self, method: partition.Method, n_chains: int, n_steps: int | None, data: Tensor | None) -> Score:
+    def _log_partition(
+        self, method: partition.Method, n_chains: int, n_steps: int | None, data: Tensor | None
+    ) -> Score:
         self._random()  # also fixes the seed below
         snapshot, key = self._snapshot(), (method, n_chains, n_steps)
         if data is None and key in snapshot.log_partitions:
@@ -247,7 +264,13 @@ class Machine(Estimator):
         means = unnest(getattr(self, "_training_state", {}), "means").get("0")
         with reproducible_threads():
             found = partition.log_partition(
-                snapshot.model, stream(self._seed, method), method, n_chains=n_chains, n_steps=n_steps, means=means, data=data
+                snapshot.model,
+                stream(self._seed, method),
+                method,
+                n_chains=n_chains,
+                n_steps=n_steps,
+                means=means,
+                data=data,
             )
         if data is None:
             snapshot.log_partitions[key] = Score(*found)

@@ -128,7 +128,9 @@ class NBMF(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator):
             first, second = np.triu_indices(len(parts), 1)
             shared = Ising.from_bits(-gram.diagonal(), first, second, -2 * gram[first, second], (len(parts),))
             annealer = self._annealer()
-            reads = annealer.device.read_each(shared, shared.biases - targets, self.n_reads, annealer.chain_strength, rng)
+            reads = annealer.device.read_each(
+                shared, shared.biases - targets, self.n_reads, annealer.chain_strength or 1.0, rng
+            )
         # An empty part's bit changes nothing, so it is cleared rather than left to chance.
         return best_descent(gram, targets, np.concatenate([codes[:, None], reads], axis=1)) & (gram.diagonal() > 0)
 

@@ -116,7 +116,9 @@ class RBM(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Machine):
         rbm = cls(**{**settings, "n_components": len(hidden)})
         rbm._validate_params()
         dtype = np.float32 if weights.dtype == np.float32 else np.float64
-        rbm.components_, rbm.intercept_visible_, rbm.intercept_hidden_ = (np.array(each, dtype) for each in (weights, visible, hidden))
+        rbm.components_, rbm.intercept_visible_, rbm.intercept_hidden_ = (
+            np.array(each, dtype) for each in (weights, visible, hidden)
+        )
         rbm.n_features_in_, rbm.visible_ = len(visible), "gaussian" if rbm._is_gaussian else "binary"
         rbm._snapshot()
         return rbm
@@ -140,7 +142,11 @@ class RBM(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Machine):
             return RowScores(-rows.map(model.free_energy).numpy(), None, "unnormalised")
         exact = model.weights.numel() <= 8192 or model.n_visible <= 4
         scores = rows.map(lambda chunk: model.pseudo_likelihood(chunk, model.n_visible if exact else 4)).numpy()
-        return RowScores(scores.astype(float), 0.0, "exact") if exact else RowScores(scores.astype(float), None, "sampled features")
+        return (
+            RowScores(scores.astype(float), 0.0, "exact")
+            if exact
+            else RowScores(scores.astype(float), None, "sampled features")
+        )
 
     def sample(self, n_samples: int = 1, clamped: Any = None) -> np.ndarray:
         """Rows drawn from the model: by `Exact` or `Annealer` if that is the sampler, else by a long bridge.
@@ -216,7 +222,9 @@ class RBM(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Machine):
             )
 
     def _to_units(self, rows: Tensor) -> Tensor:
-        return (rows.double() - torch.tensor(self.mean_)) / torch.tensor(self.scale_) if hasattr(self, "scale_") else rows
+        return (
+            (rows.double() - torch.tensor(self.mean_)) / torch.tensor(self.scale_) if hasattr(self, "scale_") else rows
+        )
 
     def _from_units(self, visible: Tensor) -> np.ndarray:
         if not self._is_gaussian:
@@ -232,7 +240,9 @@ class RBM(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Machine):
 
         def report(task: str, done: int, total: int) -> None:
             if done and done % per_epoch == 0:
-                print(f"[RBM] Iteration {done // per_epoch} of {total // per_epoch}, time = {time.monotonic() - started:.2f}s")
+                print(
+                    f"[RBM] Iteration {done // per_epoch} of {total // per_epoch}, time = {time.monotonic() - started:.2f}s"
+                )
 
         with listening(report):
             yield

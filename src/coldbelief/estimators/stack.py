@@ -19,6 +19,7 @@ from coldbelief.grouping import deal
 from coldbelief.learning.pretrain import History
 from coldbelief.models import Model
 from coldbelief.samplers import Annealer, Sampler
+from coldbelief.samplers.annealer import announce
 from coldbelief.samplers.names import name_of, opened, sampler_for
 
 
@@ -84,8 +85,11 @@ class StackClassifier(ClassifierMixin, Estimator):
         return np.flatnonzero(~held), np.flatnonzero(held)
 
     @contextmanager
-    def _layer_samplers(self, default: str, shapes: Sequence[Model]) -> Iterator[list[Sampler]]:
-        """An open sampler for each layer, or none at all. Every layer is checked before any is trained."""
+    def _layer_samplers(self, default: str, shapes: Sequence[Model], n_updates: int) -> Iterator[list[Sampler]]:
+        """An open sampler for each layer, or none at all. Every layer is checked before any is trained.
+
+        ``n_updates`` is for each layer that is on a chip.
+        """
         choice = default if self.sampler is None else self.sampler
         with opened(choice):
             samplers = []
@@ -94,6 +98,7 @@ class StackClassifier(ClassifierMixin, Estimator):
                     samplers.append(sampler_for(choice, shape))
                 except TooLargeError as error:
                     raise TooLargeError(f"Layer {number}: {error}") from error
+            announce([(sampler, shape, n_updates) for sampler, shape in zip(samplers, shapes, strict=False)])
             yield samplers
 
     def _export_shared(self) -> dict[str, Any]:
@@ -122,7 +127,7 @@ def describe_layer(sampler: Sampler, model: Model, history: History) -> dict[str
     if isinstance(sampler, Annealer):
         layout = sampler.device.layout(problem)
         record |= {
-            "chip": sampler.device.name,
+            "chip": sampler.device.solver.name,
             "copies": layout.n_copies,
             "qubits": len(layout.labels),
             "longest_chain": int(layout.lengths.max()),

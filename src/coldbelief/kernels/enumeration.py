@@ -65,7 +65,7 @@ def _sum_products(
         summed, scale = splat(0.0, _LANES), splat(_NOTHING, _LANES)
         for row in range(len(rows)):
             factors = rows[row]
-            product, exponent = splat(mantissas[row], _LANES), splat(exponents[row] - 1023 * (len(runs) - 1), _LANES)
+            product, exponent = (splat(mantissas[row], _LANES), splat(exponents[row] - 1023 * (len(runs) - 1), _LANES))
             for run in range(len(runs) - 1):
                 for unit in range(runs[run], runs[run + 1]):
                     product = product * (load(columns, unit * np.uint64(_LANES), _LANES) + factors[unit])

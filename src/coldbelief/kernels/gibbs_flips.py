@@ -42,7 +42,9 @@ class FlipSweeps:
         """Advance chains in place. Both layers are packed bits, of shape (chains, words)."""
         self._run(False, visible, hidden, np.array([beta], float), n_sweeps, rng)
 
-    def anneal(self, visible: np.ndarray, hidden: np.ndarray, betas: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    def anneal(
+        self, visible: np.ndarray, hidden: np.ndarray, betas: np.ndarray, rng: np.random.Generator
+    ) -> np.ndarray:
         """Sweep at each of ``betas`` but the last. Returns each chain's sum of tempered log weight times rise."""
         return self._run(True, visible, hidden, betas, len(betas) - 1, rng)
 

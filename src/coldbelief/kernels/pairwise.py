@@ -28,9 +28,7 @@ class PairwiseKernel:
 
 
 @kernel()
-def _pairwise_sweeps(
-    first: int, last: int, blocks: Any, graph: Any, gain: Any, n_sweeps: int, seeds: Any
-) -> None:
+def _pairwise_sweeps(first: int, last: int, blocks: Any, graph: Any, gain: Any, n_sweeps: int, seeds: Any) -> None:
     for block in range(first, last):
         stream, bits = open_stream(seeds, block), blocks[block]
         for _ in range(n_sweeps):

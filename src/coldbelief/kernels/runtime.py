@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import sys
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
@@ -51,14 +52,25 @@ def _pool(process_id: int) -> ThreadPoolExecutor:
     return ThreadPoolExecutor(thread_name_prefix="coldbelief")
 
 
+def _allowed_threads() -> int:
+    """What ``numba.set_num_threads`` says, or else ``NUMBA_NUM_THREADS`` and ``OMP_NUM_THREADS``."""
+    try:
+        numba.threading_layer()
+    except ValueError:
+        # Asking Numba now would start its OpenMP layer, which overwrites PyTorch's thread count.
+        limit = os.environ.get("OMP_NUM_THREADS", "")
+        return min(numba.config.NUMBA_NUM_THREADS, int(limit) if limit.isdecimal() else sys.maxsize)
+    return numba.get_num_threads()
+
+
 def run_blocks(function: Callable[..., None], n_blocks: int, work: float, *arguments: Any) -> None:
-    """Call ``function(first, last, *arguments)`` on ranges of blocks, in `numba.get_num_threads` threads.
+    """Call ``function(first, last, *arguments)`` on ranges of blocks, in as many threads as are allowed.
 
     Each block seeds its own random stream, so the division of blocks never changes the result.
     """
     n_threads = min(n_blocks, int(work // _WORK_PER_THREAD))
     if n_threads > 1:
-        n_threads = min(n_threads, numba.get_num_threads())
+        n_threads = min(n_threads, _allowed_threads())
     if n_threads <= 1:
         function(0, n_blocks, *arguments)
         return

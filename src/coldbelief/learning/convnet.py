@@ -14,6 +14,7 @@ from coldbelief.learning.images import ImageFormat
 # distributed like a whole image's. Smaller ones are taken whole, and padded so that any size works.
 CROP = 64
 _STATISTICS_RATE = 0.1
+_FILTER_LENGTH = 3**-0.5
 
 
 class ConvLayer(nn.Module):
@@ -42,9 +43,9 @@ class ConvLayer(nn.Module):
         return functional.batch_norm(maps, *statistics, self.gain, self.shift, training, _STATISTICS_RATE).relu_()
 
     @torch.no_grad()
-    def set_filters(self, filters: Tensor, length: float) -> None:
+    def set_filters(self, filters: Tensor) -> None:
         """Normalisation undoes a filter's length, which then only sets how fast fine-tuning can turn it."""
-        self.filters.copy_((functional.normalize(filters.flatten(1)) * length).view(self.filters.shape))
+        self.filters.copy_((functional.normalize(filters.flatten(1)) * _FILTER_LENGTH).view(self.filters.shape))
 
 
 class ConvNet(nn.Module):
@@ -74,7 +75,7 @@ class ConvNet(nn.Module):
         self.pixel_mean.copy_(pixels.mean(0))
         self.pixel_spread.copy_(pixels.std(0, correction=0).clamp(min=1e-6))
         for layer in self.conv_layers():
-            layer.set_filters(torch.from_numpy(rng.standard_normal(layer.filters.shape)), 3**-0.5)
+            layer.set_filters(torch.from_numpy(rng.standard_normal(layer.filters.shape)))
         bound = 1 / math.sqrt(self.head_weights.shape[1])
         self.head_weights.copy_(torch.from_numpy(rng.uniform(-bound, bound, self.head_weights.shape)))
 

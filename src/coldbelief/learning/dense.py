@@ -35,7 +35,9 @@ class DenseNet(nn.Module):
                 weights.copy_(rbms[depth].weights)
                 bias.copy_(rbms[depth].hidden_fields(centre[None])[0])
             else:
-                spread = (0.1 if depth == len(self.weights) - 1 else 1.0) / math.sqrt(float(sample.var(0, correction=0).sum()) + 0.1)
+                spread = (0.1 if depth == len(self.weights) - 1 else 1.0) / math.sqrt(
+                    float(sample.var(0, correction=0).sum()) + 0.1
+                )
                 weights.copy_(torch.from_numpy(rng.normal(0, spread, weights.shape)))
             sample = functional.linear(sample - centre, weights, bias).sigmoid()
 

@@ -1,8 +1,8 @@
 """Greedy pre-training of a convolutional network: each layer's filters are a Gaussian RBM on patches."""
 
-from itertools import zip_longest
 from collections.abc import Sequence
-from typing import Any
+from itertools import zip_longest
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -11,66 +11,73 @@ from torch import Tensor
 from coldbelief.learning.batches import derive_seed, stream
 from coldbelief.learning.checkpoint import Checkpoint
 from coldbelief.learning.convnet import ConvLayer, ConvNet
-from coldbelief.learning.pretrain import Learner, Rule, pretrain
+from coldbelief.learning.pretrain import History, Learner, Rule, pretrain
 from coldbelief.learning.threads import parallel_map
-from coldbelief.models import GaussianRBM
+from coldbelief.models import GaussianRBM, Model
 from coldbelief.samplers import Sampler
 
-X = dict(power=0.5, floor=0.1, spread=1.5, lr=0.1, sparsity=0.1, length=3**-0.5, batch=512, cost=1.0,shift=0.0)
-_N_PATCHES = 32_768
-_CHUNK = 32
+_N_PATCHES, _BATCH, _CHUNK = 32_768, 512, 32
+_RULE = Rule(learning_rate=0.1, sparsity=0.1)
+# Directions with less than this share of the mean variance are mostly noise, and are not magnified in full.
+_WHITENING_FLOOR = 0.1
+# The visible units have unit variance, so patches need more than that to leave the filters anything to model.
+_PATCH_SPREAD = 1.5
+
+
+class Whitening(NamedTuple):
+    """Left correlated, patches would spend every filter on brightness and overall colour."""
+
+    mean: Tensor
+    matrix: Tensor
+
+    @classmethod
+    def fit(cls, patches: Tensor) -> "Whitening":
+        centred = patches - (mean := patches.mean(0))
+        variances, axes = torch.linalg.eigh((centred.T @ centred).double() / len(centred))
+        scales = (variances.clamp(min=0) + _WHITENING_FLOOR * variances.mean() + 1e-12).rsqrt()
+        scales *= _PATCH_SPREAD / (variances * scales**2).mean().clamp(min=1e-12).sqrt()
+        return cls(mean, ((axes * scales) @ axes.T).float())
+
+    def apply(self, patches: Tensor) -> Tensor:
+        return (patches - self.mean) @ self.matrix
+
+
+class PretrainedLayer(NamedTuple):
+    model: Model
+    history: History
+    whitening: Whitening
 
 
 def pretrain_filters(
-    network: ConvNet,
-    views: np.ndarray,
-    samplers: Sequence[Sampler | None],
-    n_updates: int,
-    seed: int,
-    checkpoint: Checkpoint,
-) -> list[dict[str, Any]]:
-    """Train each layer on patches of the one below, from a sample of crops. Returns a record of each.
-
-    A layer without a sampler keeps its random filters.
-    """
-    records = []
+    network: ConvNet, views: np.ndarray, samplers: Sequence[Sampler], n_updates: int, seed: int, checkpoint: Checkpoint
+) -> list[PretrainedLayer]:
+    """Train each layer on patches of the one below, from a sample of crops. Without samplers, filters stay random."""
+    layers = []
     chunks = [network.standardise(views[start : start + _CHUNK]) for start in range(0, len(views), _CHUNK)]
     for number, (layer, sampler) in enumerate(zip_longest(network.conv_layers(), samplers), 1):
         if sampler is not None:
-            name, layer_seed = f"layer {number}", derive_seed(seed, f"layer {number}")
-            rng = stream(layer_seed, "patches")
-            patches, whitener = _whiten(torch.cat([_patches(layer, maps, _N_PATCHES // len(chunks), rng) for maps in chunks]))
-            start = Learner(GaussianRBM.initial(patches.mean(0), len(layer.filters), rng))
+            name = f"layer {number}"
+            rng = stream(seed, f"patches of {name}")
+            patches = torch.cat([random_patches(layer, maps, _N_PATCHES // len(chunks), rng) for maps in chunks])
+            whitening = Whitening.fit(patches)
+            patches = whitening.apply(patches)
             learner, history = pretrain(
-                start, patches, sampler, Rule(X["lr"], sparsity=X["sparsity"], sparsity_cost=X["cost"]), n_updates=n_updates, batch_size=X["batch"],
-                seed=layer_seed, layer=name, checkpoint=checkpoint.within(f"layer-{number}"),
+                Learner(GaussianRBM.initial(patches.mean(0), len(layer.filters), rng)), patches, sampler, _RULE,
+                n_updates=n_updates, batch_size=_BATCH, seed=derive_seed(seed, name), layer=name,
+                checkpoint=checkpoint.within(f"layer-{number}"),
             )  # fmt: skip
-            filters = (learner.model.parameters[0] @ whitener).view(layer.filters.shape)
-            layer.set_filters(filters, X["length"])
-            records.append((learner.model, history))
-        layer.shift.data.fill_(X['shift'])
+            layer.set_filters(learner.model.parameters[0] @ whitening.matrix)
+            layers.append(PretrainedLayer(learner.model, history, whitening))
         chunks = _advance(layer, chunks)
-    return records
+    return layers
 
 
-def _patches(layer: ConvLayer, maps: Tensor, n_patches: int, rng: np.random.Generator) -> Tensor:
+def random_patches(layer: ConvLayer, maps: Tensor, n_patches: int, rng: np.random.Generator) -> Tensor:
+    """Rows of what one of the layer's filters would see."""
     padded = torch.nn.functional.pad(maps, [layer.padding] * 4)
     windows = padded.unfold(2, layer.side, 1).unfold(3, layer.side, 1)
     image, row, column = (rng.integers(windows.shape[axis], size=n_patches) for axis in (0, 2, 3))
     return windows[image, :, row, column].flatten(1)
-
-
-def _whiten(patches: Tensor) -> tuple[Tensor, Tensor]:
-    """Standardised patches, and the matrix that made them.
-
-    Left correlated, patches would spend every filter on brightness and overall colour.
-    """
-    centred = patches - patches.mean(0)
-    variances, axes = torch.linalg.eigh((centred.T @ centred).double() / len(centred))
-    scales = (variances.clamp(min=0) + X["floor"] * variances.mean() + 1e-12) ** -X["power"]
-    scales *= X["spread"] / (variances * scales**2).mean().clamp(min=1e-12).sqrt()
-    whitener = ((axes * scales) @ axes.T).float()
-    return centred @ whitener, whitener
 
 
 def _advance(layer: ConvLayer, chunks: list[Tensor]) -> list[Tensor]:

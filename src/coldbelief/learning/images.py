@@ -46,7 +46,7 @@ class ImageFormat:
             if image.dtype not in _WHITE and image.min() >= 0 and 1.5 < image.max() <= 255:
                 white = 255.0
         native = int(np.median(sides))
-        return cls(size or min(native, int(np.clip(native // 4, 112, 256))), channels, white)
+        return cls(size or min(native, int(np.clip(native // 4, 160, 256))), channels, white)
 
     def apply(self, image: Any, index: int) -> np.ndarray:
         pixels = _as_array(image, index)

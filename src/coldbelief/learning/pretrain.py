@@ -68,7 +68,8 @@ class Learner(NamedTuple):
 
     def restored(self, tensors: Tensors) -> "Learner":
         parameters, velocity, means = (
-            tuple(part for _, part in sorted(unnest(tensors, group).items())) for group in ("model", "velocity", "means")
+            tuple(part for _, part in sorted(unnest(tensors, group).items()))
+            for group in ("model", "velocity", "means")
         )
         model = self.model.with_parameters(parameters) if parameters else self.model
         return Learner(model, velocity, means, unnest(tensors, "sampler"), int(tensors.get("n_updates", 0)))

@@ -37,7 +37,9 @@ class ArrayRows:
         """The function's results for all rows, in order."""
         chunks = [slice(start, start + _CHUNK) for start in range(0, len(self), _CHUNK)]
         with reproducible_threads():
-            return torch.cat(list((parallel_map if len(chunks) > 1 else map)(lambda rows: function(self[rows]), chunks)))
+            return torch.cat(
+                list((parallel_map if len(chunks) > 1 else map)(lambda rows: function(self[rows]), chunks))
+            )
 
     def survey(self) -> Tensor:
         """A fixed sample of the rows, for statistics that need not be exact."""

@@ -103,7 +103,9 @@ class Model(ABC):
         """A state drawn for each visible row."""
 
     @abstractmethod
-    def anneal(self, states: Tensor, betas: np.ndarray, base: Tensor, rng: np.random.Generator) -> tuple[Tensor, Tensor]:
+    def anneal(
+        self, states: Tensor, betas: np.ndarray, base: Tensor, rng: np.random.Generator
+    ) -> tuple[Tensor, Tensor]:
         """Sweep along ``betas``, where 1 is this model and 0 is independent bits with log odds ``base``.
 
         Returns the last states, and each chain's log importance weight.

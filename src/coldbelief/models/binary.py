@@ -114,9 +114,13 @@ class BinaryRBM(RestrictedModel):
         visible = draw_bits(visible, rng)
         return torch.cat([visible, draw_bits(self.hidden_means(visible), rng)], dim=1)
 
-    def anneal(self, states: Tensor, betas: np.ndarray, base: Tensor, rng: np.random.Generator) -> tuple[Tensor, Tensor]:
+    def anneal(
+        self, states: Tensor, betas: np.ndarray, base: Tensor, rng: np.random.Generator
+    ) -> tuple[Tensor, Tensor]:
         parameters = [parameter.numpy() for parameter in self.parameters]
-        visible, log_weights = gibbs.anneal(parameters, base[: self.n_visible].numpy(), self._layers(states)[0].numpy(), betas, rng)
+        visible, log_weights = gibbs.anneal(
+            parameters, base[: self.n_visible].numpy(), self._layers(states)[0].numpy(), betas, rng
+        )
         return self.states_given(torch.from_numpy(visible), rng), torch.from_numpy(log_weights)
 
     def annealing_base(self, states: Tensor) -> Tensor:

@@ -48,7 +48,9 @@ class PairwiseModel(Model):
         cross = self.couple(high)[:, :cut] @ low[:, :cut].to(self.dtype).T
         return float(cross.add_(self.log_weight(low)).add_(self.log_weight(high)[:, None]).flatten().logsumexp(0))
 
-    def anneal(self, states: Tensor, betas: np.ndarray, base: Tensor, rng: np.random.Generator) -> tuple[Tensor, Tensor]:
+    def anneal(
+        self, states: Tensor, betas: np.ndarray, base: Tensor, rng: np.random.Generator
+    ) -> tuple[Tensor, Tensor]:
         assert not base.any()
         log_weights = torch.zeros(len(states), dtype=torch.float64)
         for beta, following in pairwise(betas.tolist()):

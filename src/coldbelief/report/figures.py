@@ -82,9 +82,18 @@ def calibration(result: Result) -> Figure:
     edges = np.linspace(0, 1, 6 if len(result.truth) < 1000 else 11)
     for name, probabilities in {**result.baselines, "model": result.probabilities}.items():
         stated = probabilities[:, shown].ravel()
-        counts, sums, hits = (np.histogram(stated, edges, weights=weights)[0] for weights in (None, stated, outcomes * 1.0))
-        used, style = counts > 0, {"color": COLOURS[0]} if name == "model" else {"color": GREY, "linestyle": ":"}
-        axes.plot(sums[used] / counts[used], hits[used] / counts[used], marker="o", ms=3, label=name.replace("_", " "), **style)
+        counts, sums, hits = (
+            np.histogram(stated, edges, weights=weights)[0] for weights in (None, stated, outcomes * 1.0)
+        )
+        used, style = (counts > 0, {"color": COLOURS[0]} if name == "model" else {"color": GREY, "linestyle": ":"})
+        axes.plot(
+            sums[used] / counts[used],
+            hits[used] / counts[used],
+            marker="o",
+            ms=3,
+            label=name.replace("_", " "),
+            **style,
+        )
     histogram.bar_label(histogram.bar(edges[:-1], counts, edges[1] * 0.95, align="edge", color=COLOURS[5]), size=6)
     histogram.set(xlabel="Predicted probability", ylabel="Count", yticks=[], ylim=(0, 1.4 * counts.max()))
     axes.set(ylabel="Observed share", title="Calibration")

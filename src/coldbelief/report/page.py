@@ -14,7 +14,11 @@ _LIBRARIES = ("torch", "numba", "numpy", "scikit-learn", "dimod")
 
 
 def versions() -> dict[str, str]:
-    return {"coldbelief": __version__, "python": platform.python_version(), **{name: version(name) for name in _LIBRARIES}}
+    return {
+        "coldbelief": __version__,
+        "python": platform.python_version(),
+        **{name: version(name) for name in _LIBRARIES},
+    }
 
 
 def render(template: str, **values: Any) -> str:

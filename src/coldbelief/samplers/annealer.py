@@ -1,8 +1,8 @@
 """Samples from an annealer, corrected to the model's temperature and audited."""
 
-import math
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -10,22 +10,22 @@ from torch import Tensor
 
 from coldbelief.errors import InputError
 from coldbelief.models import Model
-from coldbelief.samplers import audit
+from coldbelief.samplers import audit, tuning
 from coldbelief.samplers.base import Estimate, Sampler, State, unweighted
 from coldbelief.samplers.bridge import Particles, bridge, bridge_from_noise
 from coldbelief.samplers.population import DEFAULT_SAMPLES, DEFAULT_STEPS
-from coldbelief.samplers.temperature import Temperature, estimate_temperature
+from coldbelief.samplers.temperature import estimate_temperature
+from coldbelief.samplers.tuning import Drive
 
-_FIRST_SCALE = 0.25
-_SCALE_BOUNDS = 0.02, 1.0
-# Reads are kept a little hot: the bridge can cool them, but cannot bring back a mode that froze out.
-_TARGET_BETA = 0.8
+if TYPE_CHECKING:
+    from coldbelief.annealing.device import Device, Reads
+
 _WARM_UP_READS = 2
 
 
 class _Draw(NamedTuple):
     particles: Particles
-    next_scale: float
+    next_drive: Drive
     diagnostics: dict[str, float]
 
 
@@ -36,7 +36,8 @@ class Annealer(Sampler):
     Parameters
     ----------
     chip : str or dimod sampler
-        A simulated chip (``"advantage2"``, ``"advantage"``, ``"dw2x"``) or any dimod sampler.
+        A simulated chip (``"advantage2"``, ``"advantage"``, ``"dw2x"``), a real one (``"dwave"`` or
+        ``"dwave:SOLVER"``), or any dimod sampler.
     n_samples : int
         Logical samples for each update, over all copies and gauges.
     n_steps : int
@@ -46,8 +47,10 @@ class Annealer(Sampler):
     scale : float, optional
         A fixed factor from model to chip, lowered only where the chip's ranges or chains need it. By default
         it follows the measured temperature, within bounds.
-    chain_strength : float
-        As a share of the strongest coupling that the chip allows with either sign.
+    chain_strength : float, optional
+        As a share of the strongest coupling that the chip allows with either sign. By default it is calibrated.
+    chip_seconds : float, optional
+        The most chip time that this sampler and its clones may use: by default 30 s on a real chip.
     chip_options : dict, optional
         More keywords for the chip's ``sample``, such as ``annealing_time``.
     """
@@ -57,20 +60,35 @@ class Annealer(Sampler):
     n_steps: int = DEFAULT_STEPS
     correction: Literal["bridge", "none"] = "bridge"
     scale: float | None = None
-    chain_strength: float = 1.0
+    chain_strength: float | None = None
+    chip_seconds: float | None = None
     chip_options: dict[str, Any] | None = None
 
     @property
-    def device(self) -> Any:
+    def device(self) -> "Device":
         # Imported here: dimod and the graph libraries take a second that other samplers should not pay.
-        from coldbelief.annealing import SimulatedChip
         from coldbelief.annealing.device import Device
 
-        opened_for, device = getattr(self, "_opened", (None, None))
-        if opened_for != (self.chip, self.chip_options):
-            device = Device(SimulatedChip(self.chip) if isinstance(self.chip, str) else self.chip, self.chip_options)
-            self._opened = (self.chip, self.chip_options), device
-        return device
+        wanted = self.chip, self.chip_options, self.chip_seconds
+        if vars(self).get("_made_for") != wanted:
+            self._made_for, self._device = wanted, Device(*wanted)
+        return self._device
+
+    def __enter__(self) -> Self:
+        self.device.__enter__()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.device.__exit__(*exception)
+
+    def __sklearn_clone__(self) -> Self:
+        """Clones share the connection and the budget."""
+        clone = super().__sklearn_clone__()
+        clone._device, clone._made_for = self.device, self._made_for
+        return clone
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in super().__getstate__().items() if name not in ("_device", "_made_for")}
 
     def fits(self, model: Model) -> bool:
         return self.device.fits(model.ising())
@@ -79,36 +97,81 @@ class Annealer(Sampler):
         self._require_counts(n_samples=2 * audit.N_POPULATIONS, n_steps=1)
         if self.correction not in ("bridge", "none"):
             raise InputError(f"correction must be 'bridge' or 'none', not {self.correction!r}.")
-        if not 0 < self.chain_strength <= 1 or not (self.scale is None or self.scale > 0):
-            raise InputError("chain_strength must be above 0 and at most 1, and scale above 0.")
+        for name, most in (("chain_strength", 1.0), ("scale", np.inf), ("chip_seconds", np.inf)):
+            if (value := getattr(self, name)) is not None and not 0 < value <= most:
+                raise InputError(f"{name} must be above 0 and at most {most:g}, not {value!r}.")
         self.device.layout(model.ising())
 
     def estimate(self, model: Model, batch: Tensor, state: State, rng: np.random.Generator) -> Estimate:
-        scale = float(state["scale"]) if state else self.scale or _FIRST_SCALE
-        draw = self._draw(model, self.n_samples, scale, rng)
-        return Estimate(draw.particles.moments(model), {"scale": torch.tensor(draw.next_scale)}, draw.diagnostics)
+        drive, update = (
+            (Drive(*state["drive"].tolist()), int(state["update"])) if "drive" in state else (self._first_drive, 0)
+        )
+        calibration_seconds = 0.0
+        if tuning.calibrates_at(update):
+            drive, calibration_seconds = self._calibrate(model, drive, rng)
+        draw = self._draw(model, self.n_samples, drive, rng)
+        draw.diagnostics["chip_seconds"] += calibration_seconds
+        following = {"drive": torch.tensor(draw.next_drive, dtype=torch.float64), "update": torch.tensor(update + 1)}
+        return Estimate(draw.particles.moments(model), following, draw.diagnostics)
 
     def sample(self, model: Model, n_samples: int, rng: np.random.Generator) -> Tensor:
-        scale = self.scale or _FIRST_SCALE
+        drive = self._first_drive
         if self.correction == "none":
-            return self._draw(model, n_samples, scale, rng).particles.states[0]
+            return self._draw(model, n_samples, drive, rng).particles.states[0]
         for _ in range(_WARM_UP_READS):
-            scale = self._draw(model, self.n_samples, scale, rng).next_scale
-        draw = self._draw(model, max(n_samples, self.n_samples), scale, rng)
+            drive = self._draw(model, self.n_samples, drive, rng).next_drive
+        draw = self._draw(model, max(n_samples, self.n_samples), drive, rng)
         return unweighted(model, draw.particles, n_samples, rng)
 
-    def _draw(self, model: Model, n_samples: int, scale: float, rng: np.random.Generator) -> _Draw:
-        reads = self.device.read(model.ising(), n_samples, scale, self.chain_strength, rng)
+    def training_seconds(self, model: Model, n_updates: int) -> float:
+        """The chip time that this many updates will take, calibration included."""
+        strengths, factors = self._choices
+        n_calibrations = sum(tuning.calibrates_at(2**power) for power in range((n_updates - 1).bit_length()))
+        n_trials = len(strengths) * len(factors)
+        n_reads = n_updates + (n_calibrations * n_trials if n_trials > 1 else 0)
+        return n_reads * self.device.seconds_to_read(model.ising(), self.n_samples)
+
+    @property
+    def _first_drive(self) -> Drive:
+        usual = Drive()
+        return Drive(self.scale or usual.scale, self.chain_strength or usual.chain_strength)
+
+    @property
+    def _choices(self) -> tuple[Sequence[float], Sequence[float]]:
+        """The chain strengths and the factors on the scale that calibration may try."""
+        raw = self.correction == "none"
+        strengths = [self._first_drive.chain_strength] if raw or self.chain_strength else tuning.STRENGTHS
+        return strengths, [1.0] if raw or self.scale else tuning.SCALE_FACTORS
+
+    def _read(self, model: Model, n_samples: int, drive: Drive, rng: np.random.Generator) -> "Reads":
+        return self.device.read(model.ising(), n_samples, drive.scale, drive.chain_strength, rng)
+
+    def _calibrate(self, model: Model, drive: Drive, rng: np.random.Generator) -> tuple[Drive, float]:
+        strengths, factors = self._choices
+        seconds = []
+
+        def read(rival: Drive) -> Tensor:
+            reads = self._read(model, self.n_samples, rival, rng)
+            seconds.append(reads.chip_seconds)
+            return torch.from_numpy(reads.bits)
+
+        if len(strengths) * len(factors) > 1:
+            drive = tuning.calibrate(model, drive, strengths, factors, read, rng)
+        return drive, sum(seconds)
+
+    def _draw(self, model: Model, n_samples: int, drive: Drive, rng: np.random.Generator) -> _Draw:
+        reads = self._read(model, n_samples, drive, rng)
         states = torch.from_numpy(reads.bits)
         temperature = estimate_temperature(model, states)
         diagnostics = {
             "beta": temperature.beta,
             "scale": reads.scale,
+            "chain_strength": drive.chain_strength,
             "broken_chains": reads.broken_chains,
             "chip_seconds": reads.chip_seconds,
         }
         if self.correction == "none":
-            return _Draw(Particles(states[None], torch.zeros(1, n_samples), 1.0), scale, diagnostics)
+            return _Draw(Particles(states[None], torch.zeros(1, n_samples), 1.0), drive, diagnostics)
 
         particles = bridge(model, states[None], min(temperature.beta, 1.0), self.n_steps, rng)
         size = -(-n_samples // audit.N_POPULATIONS)
@@ -120,12 +183,14 @@ class Annealer(Sampler):
             "disagreement": disagreement,
             "rejected": float(rejected),
         }
-        next_scale = self.scale or _next_scale(reads.scale, temperature)
-        return _Draw(controls if rejected else particles, next_scale, diagnostics)
+        next_drive = drive if self.scale else drive.follow(reads.scale, temperature)
+        return _Draw(controls if rejected else particles, next_drive, diagnostics)
 
 
-def _next_scale(scale: float, temperature: Temperature) -> float:
-    """A damped step towards the target temperature, smaller the less sure the measurement is."""
-    change = np.clip(math.log(_TARGET_BETA / max(temperature.beta, 1e-3)), -1.0, 0.3)
-    trust = 0.7 / (1 + (temperature.error / 0.1) ** 2)
-    return float(np.clip(scale * math.exp(trust * change), *_SCALE_BOUNDS))
+def announce(plan: Sequence[tuple[Sampler, Model, int]]) -> None:
+    """Say how much chip time some layers will take, given each one's sampler, model and number of updates."""
+    on_chip = [(sampler, model, n_updates) for sampler, model, n_updates in plan if isinstance(sampler, Annealer)]
+    if on_chip:
+        on_chip[0][0].device.announce(
+            sum(sampler.training_seconds(model, n_updates) for sampler, model, n_updates in on_chip)
+        )

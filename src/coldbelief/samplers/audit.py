@@ -16,12 +16,12 @@ def disagreement(model: Model, chip: Particles, controls: Particles) -> float:
     The controls together are as large as the chip's population, so a good chip is as noisy as their mean,
     and the gap has twice that variance.
     """
-    each = torch.stack([_flat(moments) for moments in controls.moments_by_population(model)])
+    each = torch.stack([flatten(moments) for moments in controls.moments_by_population(model)])
     mean = each.mean(0)
     variance = 2 * (each - mean).square().mean() / (len(each) - 1)
     # The floor keeps rounding from deciding, when the model has all its mass in one state.
-    return float(((_flat(chip.moments(model)) - mean).square().mean() / (variance + 1e-10)).sqrt())
+    return float(((flatten(chip.moments(model)) - mean).square().mean() / (variance + 1e-10)).sqrt())
 
 
-def _flat(moments: Moments) -> Tensor:
+def flatten(moments: Moments) -> Tensor:
     return torch.cat([moment.flatten() for moment in moments])

@@ -52,7 +52,7 @@ class Sampler(BaseEstimator, ABC):
         """Release whatever the sampler opened."""
 
     def __sklearn_clone__(self) -> Self:
-        # A chip is a connection with a budget, which clones must share and not duplicate.
+        # Shallow, since a chip among the settings may be a live connection.
         return copy.copy(self)
 
     def _require_counts(self, **minimums: int) -> None:

@@ -36,7 +36,9 @@ class Particles(NamedTuple):
         return self.states.flatten(0, 1)[chosen[rng.permutation(n_samples)]]
 
 
-def bridge(model: Model, states: Tensor, beta: float, n_steps: int, rng: np.random.Generator, end: float = 1.0) -> Particles:
+def bridge(
+    model: Model, states: Tensor, beta: float, n_steps: int, rng: np.random.Generator, end: float = 1.0
+) -> Particles:
     """Carry populations that are Boltzmann at ``beta`` to ``end``, on an even ladder.
 
     Each step reweights, resamples any population whose effective size has halved, and sweeps once.
@@ -61,9 +63,7 @@ def bridge(model: Model, states: Tensor, beta: float, n_steps: int, rng: np.rand
     return Particles(states.reshape(n_populations, size, -1), log_weights, lowest)
 
 
-def bridge_from_noise(
-    model: Model, n_populations: int, size: int, n_steps: int, rng: np.random.Generator
-) -> Particles:
+def bridge_from_noise(model: Model, n_populations: int, size: int, n_steps: int, rng: np.random.Generator) -> Particles:
     """The bridge from random bits, which are Boltzmann at infinite temperature."""
     return bridge(model, random_states((n_populations, size, model.n_bits), rng), 0.0, n_steps, rng)
 

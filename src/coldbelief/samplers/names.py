@@ -57,6 +57,8 @@ def to_json(sampler: Sampler) -> Any:
     if isinstance(sampler, Annealer):
         from coldbelief.annealing import SimulatedChip
 
+        # The budget belongs to one run, and a new one must still match that run's checkpoints.
+        del settings["chip_seconds"]
         chip = sampler.chip
         if type(chip) is SimulatedChip:
             settings["chip"] = {name: getattr(chip, name) for name in ("name", "dynamics", "noise", "num_sweeps")}

@@ -64,7 +64,9 @@ def log_partition(
     while True:
         starts = None
         if reverse:
-            starts = _anneal(model, base, None, n_chains, steps, rng)[0] if data is None else model.states_given(data, rng)
+            starts = (
+                _anneal(model, base, None, n_chains, steps, rng)[0] if data is None else model.states_given(data, rng)
+            )
         _, log_weights = _anneal(model, base, starts, n_chains, steps, rng)
         ratio, error = _mean_of_logs(log_weights) if reverse else _log_of_mean(log_weights)
         if n_steps or error <= _WANTED_ERROR or steps >= _MOST_STEPS:
@@ -80,7 +82,9 @@ def _is_quick(model: Model) -> bool:
 
 def _enumerate(model: Model) -> float:
     if model.n_core > MAX_EXACT_UNITS:
-        raise TooLargeError(f"Exact log Z would enumerate {model.n_core} units; the largest that fits is {MAX_EXACT_UNITS}.")
+        raise TooLargeError(
+            f"Exact log Z would enumerate {model.n_core} units; the largest that fits is {MAX_EXACT_UNITS}."
+        )
     n_low = min(model.n_core, max(min((model.n_core + 1) // 2, _LOW_BITS), 4))
     low, n_high = all_bits(n_low), model.n_core - n_low
     starts = range(0, 2**n_high, 2**_HIGH_BITS)

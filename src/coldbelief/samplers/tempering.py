@@ -35,7 +35,9 @@ class Tempering(Sampler):
         chains, betas = state["chains"], state["betas"]
         refusals = torch.zeros(len(betas) - 1, dtype=torch.float64)
         for _ in range(self.k):
-            chains = torch.stack([model.sweep(rung, beta, 1, rng) for rung, beta in zip(chains, betas.tolist(), strict=True)])
+            chains = torch.stack(
+                [model.sweep(rung, beta, 1, rng) for rung, beta in zip(chains, betas.tolist(), strict=True)]
+            )
             chains, acceptance = _swap(model, chains, betas, rng)
             refusals += (1 - acceptance) / self.k
         following = {"chains": chains, "betas": _adapted(betas, refusals)}
@@ -45,7 +47,9 @@ class Tempering(Sampler):
         betas = torch.linspace(0, 1, self.n_temperatures, dtype=torch.float64)
         rungs = [random_states((self.n_chains, model.n_bits), rng)]
         for beta, colder in pairwise(betas.tolist()):
-            rungs.append(bridge(model, rungs[-1][None], beta, _STARTING_STEPS, rng, colder).resample(self.n_chains, rng))
+            rungs.append(
+                bridge(model, rungs[-1][None], beta, _STARTING_STEPS, rng, colder).resample(self.n_chains, rng)
+            )
         return {"chains": torch.stack(rungs), "betas": betas}
 
 
@@ -60,7 +64,7 @@ def _swap(model: Model, chains: Tensor, betas: Tensor, rng: np.random.Generator)
         hot, cold = order[first:-1:2], order[first + 1 :: 2]
         chance = (betas.diff()[first::2, None] * (log_weights[hot] - log_weights[cold])).clamp(max=0).exp()
         swapped = torch.from_numpy(rng.random(chance.shape)) < chance
-        order[first:-1:2], order[first + 1 :: 2] = torch.where(swapped, cold, hot), torch.where(swapped, hot, cold)
+        order[first:-1:2], order[first + 1 :: 2] = (torch.where(swapped, cold, hot), torch.where(swapped, hot, cold))
         acceptance[first::2] = chance.mean(1)
     return flat[order], acceptance
 

@@ -1,5 +1,6 @@
 """Cross-validation: every row is predicted by a model that never saw its group."""
 
+import math
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,6 +12,7 @@ from coldbelief.data.dataset import Dataset
 from coldbelief.data.splits import Split, around_test, check_trainable, deal_folds, given_folds, with_few_labels
 from coldbelief.errors import InputError
 from coldbelief.progress import track
+from coldbelief.samplers.names import opened
 from coldbelief.studies.fitting import Fitted, fit_split
 from coldbelief.studies.inputs import Inputs, inputs_for_training
 from coldbelief.studies.metrics import positive_class
@@ -44,12 +46,16 @@ def cross_validate(
     checkpoint: Path | None = None,
 ) -> tuple[Result, Fitted | None]:
     """Uses the data's own folds if it has them. With ``refit``, also returns a model of all the data."""
+    if n_jobs > 1 and recipe.names_chip and recipe.chosen_sampler.device.budget.seconds < math.inf:
+        raise InputError("Separate processes cannot share a budget of chip time. Leave out --jobs.")
     check_trainable(data)
     positive = positive_class(np.unique(data.rows["label"].to_numpy(str)).tolist(), recipe.positive)
     own = given_folds(data)
     if own is not None and n_folds not in (None, len(np.unique(own))):
         if not data.grouped_by:
-            raise InputError(f"{data.source} has folds of its own and no groups, so new folds could leak. Leave out --folds.")
+            raise InputError(
+                f"{data.source} has folds of its own and no groups, so new folds could leak. Leave out --folds."
+            )
         own = None
     jobs = []
     for repeat in range(n_repeats):
@@ -60,15 +66,20 @@ def cross_validate(
     inputs = inputs_for_training(data, recipe)
     shared = inputs if n_jobs == 1 else None
     calls = (joblib.delayed(_run)(data, shared, recipe, job) for job in jobs + extra)
-    outcomes = list(track("Folds", joblib.Parallel(n_jobs, return_as="generator")(calls), len(jobs + extra)))
+    with opened(recipe.chosen_sampler):
+        outcomes = list(track("Folds", joblib.Parallel(n_jobs, return_as="generator")(calls), len(jobs + extra)))
     final = outcomes.pop().fitted if refit else None
 
-    parts = [data.rows.iloc[job.split.rows("test")].assign(split="test", fold=job.fold, repeat=job.repeat) for job in jobs]
+    parts = [
+        data.rows.iloc[job.split.rows("test")].assign(split="test", fold=job.fold, repeat=job.repeat) for job in jobs
+    ]
     rows = pd.concat(parts)
     order = np.lexsort([rows.index, rows["repeat"]])
     rows = rows.iloc[order] if n_repeats > 1 else rows.iloc[order].drop(columns="repeat")
     probabilities = np.concatenate([outcome.probabilities for outcome in outcomes])[order]
-    baselines = {name: np.concatenate([each.baselines[name] for each in outcomes])[order] for name in outcomes[0].baselines}
+    baselines = {
+        name: np.concatenate([each.baselines[name] for each in outcomes])[order] for name in outcomes[0].baselines
+    }
     description = (
         f"{len(jobs) // n_repeats} folds{' from the data' if own is not None else ''}"
         f"{f', repeated {n_repeats} times' if n_repeats > 1 else ''}, with {jobs[0].split.description}"

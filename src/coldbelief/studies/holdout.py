@@ -39,13 +39,17 @@ def evaluate(data: Dataset, fitted: Fitted, positive: str | None, seed: int) -> 
     labels = data.rows["label"].map(spelling_key).map({spelling_key(name): name for name in classes})
     if labels.isna().any():
         unknown = data.rows["label"][labels.isna()].unique().tolist()
-        raise InputError(f"{data.source} has labels that the model lacks: {listed(unknown)}. It knows {listed(classes)}.")
+        raise InputError(
+            f"{data.source} has labels that the model lacks: {listed(unknown)}. It knows {listed(classes)}."
+        )
     positive = positive_class(classes, positive)
     inputs = inputs_for_model(data, fitted.model)
     seen = data.rows["group"].isin(data.rows["group"][np.isin(inputs.digests, fitted.seen)]).to_numpy()
     if seen.all():
         raise InputError(f"The model was trained on everything in {data.source}, so a score would mean nothing.")
-    left_out = f", except {seen.sum()} that the model was trained on or that share a group with one" if seen.any() else ""
+    left_out = (
+        f", except {seen.sum()} that the model was trained on or that share a group with one" if seen.any() else ""
+    )
     return assemble(
         "Evaluation", data, inputs, data.rows.assign(label=labels, split=np.where(seen, "seen", "test")),
         fitted.predict(inputs, np.arange(len(labels))), fitted.predict_baselines(inputs, np.flatnonzero(~seen)),

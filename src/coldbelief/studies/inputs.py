@@ -10,8 +10,8 @@ import pandas as pd
 
 from coldbelief.data.dataset import Dataset
 from coldbelief.errors import InputError, UnusableImageError
-from coldbelief.estimators.dbn import DBNClassifier
 from coldbelief.estimators.conv import ConvDBNClassifier
+from coldbelief.estimators.dbn import DBNClassifier
 from coldbelief.learning.images import ImageFormat, ImageStore, as_fractions
 from coldbelief.learning.readout import colour_histogram
 from coldbelief.learning.threads import parallel_map, reproducible_threads
@@ -37,7 +37,9 @@ class ImageInputs:
     def baseline_features(self, rows: np.ndarray, model: Any) -> np.ndarray:
         levels = model.readout_.pixel_range.tolist()
         with reproducible_threads():
-            return np.stack(list(parallel_map(lambda row: colour_histogram(as_fractions(self._store[row]), *levels), rows)))
+            return np.stack(
+                list(parallel_map(lambda row: colour_histogram(as_fractions(self._store[row]), *levels), rows))
+            )
 
     def picture(self, row: int, model: Any) -> np.ndarray | None:
         """As the model saw it, from 0 to 1."""

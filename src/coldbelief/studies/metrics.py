@@ -73,7 +73,10 @@ class Scorer:
             "log_loss": float(-np.log(probabilities[np.arange(len(truth)), truth].clip(1e-15)).mean()),
             "confusion": confusion.reshape(n_classes, n_classes).tolist(),
             "by_class": {
-                name: {"n": int((truth == index).sum()), **_estimates({metric: draws[metric, name] for metric in HEADLINE[2:]})}
+                name: {
+                    "n": int((truth == index).sum()),
+                    **_estimates({metric: draws[metric, name] for metric in HEADLINE[2:]}),
+                }
                 for index, name in enumerate(self.classes)
             },
             "pairs": [{"classes": key[1:], **_estimates({"auc": draws[key]})} for key in draws if len(key) == 3],
@@ -125,7 +128,9 @@ class Scorer:
             chunk["accuracy",] = hits.sum(axis=0) / total
             chunk["balanced_accuracy",] = np.mean([chunk["sensitivity", name] for name in present], axis=0)
             for metric in HEADLINE[2:]:
-                chunk[metric,] = np.mean([chunk[metric, name] for name in ([self.positive] if self.positive else present)], axis=0)
+                chunk[metric,] = np.mean(
+                    [chunk[metric, name] for name in ([self.positive] if self.positive else present)], axis=0
+                )
             chunks.append(chunk)
         return {key: np.concatenate([chunk[key] for chunk in chunks]) for key in chunks[0]}
 

@@ -19,6 +19,7 @@ class Recipe:
 
     sampler: str | None = None
     chip: str | None = None
+    chip_seconds: float | None = None
     seed: int = 0
     layers: tuple[int, ...] | None = None
     epochs: int | None = None
@@ -30,13 +31,21 @@ class Recipe:
     def __post_init__(self) -> None:
         if self.sampler not in (None, "none", *SAMPLERS):
             raise InputError(f"There is no sampler {self.sampler!r}. Choose from: {', '.join(SAMPLERS)}, none.")
-        if self.chip and self.sampler not in (None, "annealer"):
-            raise InputError(f"--chip is for the annealer, not for the {self.sampler} sampler.")
+        if self.names_chip and self.sampler not in (None, "annealer"):
+            raise InputError(f"--chip and --chip-seconds are for the annealer, not for the {self.sampler} sampler.")
+
+    @property
+    def names_chip(self) -> bool:
+        return self.chip is not None or self.chip_seconds is not None
 
     @cached_property
     def chosen_sampler(self) -> Any:
         """One object for the whole study, so that its folds share a chip."""
-        return Annealer(self.chip) if self.chip else self.sampler or "auto"
+        return (
+            Annealer(self.chip or Annealer.chip, chip_seconds=self.chip_seconds)
+            if self.names_chip
+            else self.sampler or "auto"
+        )
 
     def settings(self, layers_name: str, seed: int) -> dict[str, Any]:
         given = {layers_name: self.layers, "max_epochs": self.epochs, "pretrain_updates": self.pretrain_updates}

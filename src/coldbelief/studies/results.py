@@ -70,12 +70,20 @@ def assemble(
             "row": inputs.unit,
             "grouped_by": data.grouped_by,
             "description": split,
-            "sizes": {part: {"rows": len(each), "groups": each["group"].nunique()} for part, each in rows.groupby("split")},
+            "sizes": {
+                part: {"rows": len(each), "groups": each["group"].nunique()} for part, each in rows.groupby("split")
+            },
         },
         "seed": seed,
-        "pretraining": [summarise_layer(layers) for layers in zip(*(model.pretraining_ for model in models), strict=True)],
+        "pretraining": [
+            summarise_layer(layers) for layers in zip(*(model.pretraining_ for model in models), strict=True)
+        ],
     }
-    known = [name for name in ("split", "fold", "repeat", "group", "magnification", "label") if name in rows or name == "fold"]
+    known = [
+        name
+        for name in ("split", "fold", "repeat", "group", "magnification", "label")
+        if name in rows or name == "fold"
+    ]
     facts = rows.reindex(columns=known).reset_index(drop=True)
     predictions = prediction_table(list(rows["path"]), probabilities, classes).join(facts)
     mistakes = _worst_mistakes(scorer, scored, inputs, models[0])
@@ -96,6 +104,8 @@ def _worst_mistakes(scorer: Scorer, probabilities: np.ndarray, inputs: Inputs, m
     rows = scorer.rows.assign(called=probabilities.argmax(axis=1), confidence=probabilities.max(axis=1))
     wrong = rows[rows["called"].to_numpy() != scorer.truth].sort_values("confidence", ascending=False, kind="stable")
     return [
-        Mistake(row["path"], row["label"], scorer.classes[row["called"]], row["confidence"], inputs.picture(index, model))
+        Mistake(
+            row["path"], row["label"], scorer.classes[row["called"]], row["confidence"], inputs.picture(index, model)
+        )
         for index, row in wrong.drop_duplicates("group").head(N_MISTAKES).iterrows()
     ]

@@ -22,7 +22,7 @@ def predict(
     run: str | Path, inputs: Sequence[str | Path] | str | Path, out: str | Path, columns: Columns | None = None
 ) -> pd.DataFrame:
     """One row for each image in the files, folders, tables and ``.npz`` files, in order."""
-    sources, out = [Path(each) for each in ([inputs] if isinstance(inputs, str | Path) else inputs)], Path(out)
+    sources, out = ([Path(each) for each in ([inputs] if isinstance(inputs, str | Path) else inputs)], Path(out))
     _refuse_to_replace(out, sources)
     model = load(run)
     if not hasattr(model, "classes_"):

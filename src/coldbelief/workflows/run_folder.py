@@ -90,4 +90,6 @@ def read_fitted(run: Path) -> Fitted:
     if not companion.is_file():
         return Fitted(model, None, torch.empty(0).numpy())
     with read_tensors(companion, "baseline") as (tensors, _):
-        return Fitted(model, LinearBaseline(tensors["weights"].numpy(), tensors["bias"].numpy()), tensors["seen"].numpy())
+        return Fitted(
+            model, LinearBaseline(tensors["weights"].numpy(), tensors["bias"].numpy()), tensors["seen"].numpy()
+        )

@@ -1,0 +1,86 @@
+"""What a dimod sampler says of itself: its graph, limits and timing."""
+
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Any
+
+import dimod
+import numpy as np
+
+from coldbelief.annealing.layout import Layout, Program
+from coldbelief.annealing.limits import symmetric_limits
+from coldbelief.annealing.simulated import SimulatedChip
+from coldbelief.annealing.specs import working_graph
+from coldbelief.annealing.topology import WorkingGraph
+from coldbelief.errors import ChipError
+
+# For a solver with no timing model: more than any published chip takes.
+_SLOWEST_PROGRAMMING_US, _SLOWEST_READ_US = 50_000.0, 400.0
+
+
+class Solver:
+    """One without a graph takes problems as they are. ``options`` go to every call."""
+
+    def __init__(self, sampler: Any, options: Mapping[str, Any]) -> None:
+        self.sampler, self.options = sampler, options
+        self.name: str = sampler.properties.get("chip_id", type(sampler).__name__)
+        self.is_paid = sampler.properties.get("category") == "qpu"
+        self.limits = symmetric_limits(sampler.properties)
+        self.innermost = sampler
+        while hasattr(self.innermost, "child"):
+            self.innermost = self.innermost.child
+
+    @cached_property
+    def graph(self) -> WorkingGraph | None:
+        if type(self.sampler) is SimulatedChip:
+            return working_graph(self.sampler.name)
+        if not isinstance(self.sampler, dimod.Structured):
+            return None
+        return WorkingGraph(self.sampler.nodelist, self.sampler.edgelist, self.sampler.properties.get("topology"))
+
+    def seconds(self, n_qubits: int, n_reads: int) -> float:
+        """The chip time that one call will be billed; zero for plain software."""
+        timed = getattr(self.innermost, "solver", self.innermost)
+        try:
+            return float(timed.estimate_qpu_access_time(n_qubits, num_reads=n_reads, **self.options)) / 1e6
+        except (AttributeError, KeyError, ValueError):
+            if not self.is_paid and "problem_run_duration_range" not in self.sampler.properties:
+                return 0.0
+            return (
+                _SLOWEST_PROGRAMMING_US + n_reads * (_SLOWEST_READ_US + self.options.get("annealing_time", 0))
+            ) / 1e6
+
+    def most_reads(self, n_qubits: int) -> int:
+        """In one call, under the caps on reads and on duration."""
+        properties = self.sampler.properties
+        most = properties.get("num_reads_range", (1, 2**31))[1]
+        if "problem_run_duration_range" in properties:
+            # The cap covers less than the access time does, so this errs on the safe side.
+            fixed = self.seconds(n_qubits, 0)
+            most = min(
+                most,
+                int((properties["problem_run_duration_range"][1] / 1e6 - fixed) / (self.seconds(n_qubits, 1) - fixed)),
+            )
+        return max(most, 1)
+
+    def submit(self, layout: Layout, program: Program, n_reads: int, rng: np.random.Generator) -> dimod.SampleSet:
+        """The answer may still be on its way."""
+        if not (np.isfinite(program.biases).all() and np.isfinite(program.couplings).all()):
+            raise ChipError("The model has a parameter that is not finite, so it was not sent to the chip.")
+        wanted = {"num_reads": n_reads, "auto_scale": False, "answer_mode": "raw", "seed": int(rng.integers(2**31 - 1))}
+        accepted = {name: value for name, value in wanted.items() if name in self.sampler.parameters}
+        if self.is_paid and (unknown := set(self.options) - set(self.sampler.parameters)):
+            raise ChipError(f"{self.name} has no option named {', '.join(sorted(unknown))}.")
+        return self.sampler.sample(layout.as_bqm(program), **{**self.options, **accepted})
+
+    def spins(self, answer: dimod.SampleSet, layout: Layout) -> np.ndarray:
+        """One row for each read, with columns in the layout's order."""
+        spins, labels = answer.record.sample, list(answer.variables)
+        if labels != layout.labels:
+            column = {label: index for index, label in enumerate(labels)}
+            if not column.keys() >= set(layout.labels):
+                raise ChipError(f"{self.name} answered without a value for every qubit that it was given.")
+            spins = spins[:, [column[label] for label in layout.labels]]
+        if not len(spins):
+            raise ChipError(f"{self.name} answered with no reads.")
+        return np.repeat((spins > 0).view(np.int8) * np.int8(2) - np.int8(1), answer.record.num_occurrences, axis=0)
