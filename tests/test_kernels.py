@@ -155,7 +155,8 @@ results = [
     chip.sample(dimod.generators.ran_r(1, (chip.nodelist, chip.edgelist), seed=0), num_reads=300, seed=0).record.sample,
     RBM(4, sampler=Annealer("dw2x"), n_iter=3, random_state=0).fit(X[:50, :4]).components_,
     DBNClassifier((300,), pretrain_updates=9, max_epochs=1, random_state=0).fit(X, y).predict_proba(X),
-    ConvDBNClassifier((8, 8), sampler="pcd", pretrain_updates=5, max_epochs=1, random_state=0).fit(images, y[:40]).predict_proba(images),
+    ConvDBNClassifier((8, 8), sampler="pcd", pretrain_updates=5, max_epochs=1, random_state=0)
+    .fit(images, y[:40]).predict_proba(images),
 ]
 print([hashlib.sha256(np.ascontiguousarray(result)).hexdigest()[:12] for result in results])
 """

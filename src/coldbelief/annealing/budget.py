@@ -20,9 +20,9 @@ class Budget:
         with self._lock:
             if self.spent + _MARGIN * estimate > self.seconds:
                 raise BudgetError(
-                    f"Stopped before exceeding the budget of {self.seconds:g} s of chip time ({self.spent:.2f} s used). "
-                    "To go on from the checkpoint, run the same command again, which starts a new budget; "
-                    "--chip-seconds (in Python, chip_seconds) sets its size."
+                    f"Stopped before exceeding the budget of {self.seconds:g} s of chip time "
+                    f"({self.spent:.2f} s used). To go on from the checkpoint, run the same command again, which "
+                    "starts a new budget; --chip-seconds (in Python, chip_seconds) sets its size."
                 )
             self.spent += _MARGIN * estimate
         return _MARGIN * estimate

@@ -55,6 +55,7 @@ class Device:
             chip_seconds if chip_seconds is not None else DEFAULT_PAID_SECONDS if is_paid else math.inf
         )
         self._depth = 0
+        self._announced_at: int | None = None
         self._direct: dict[tuple[Any, ...], Layout] = {}
 
     def __enter__(self) -> Self:
@@ -62,6 +63,8 @@ class Device:
         return self
 
     def __exit__(self, kind: object, *exception: object) -> None:
+        if self._announced_at == self._depth:
+            self._announced_at = None
         self._depth -= 1
         if not self._depth:
             self._disconnect(wait=kind is None)
@@ -93,7 +96,10 @@ class Device:
         return n_calls * self.solver.seconds(len(layout.labels), n_reads)
 
     def announce(self, seconds: float) -> None:
-        """Say what some work will cost, before it starts."""
+        """Say what some work will cost, before it starts. Parts of it that announce themselves are not heard."""
+        if self._announced_at is not None:
+            return
+        self._announced_at = self._depth
         limit = (
             f" The budget has {self.budget.seconds - self.budget.spent:.3g} s left."
             if self.budget.seconds < math.inf

@@ -132,3 +132,32 @@ def crossval(
         recipe, columns = _gather(workflows.Recipe, given), _gather(workflows.Columns, given)
         metrics = workflows.crossval(data, out, recipe, columns, folds=folds, repeats=repeats, refit=refit, jobs=jobs)
     terminal.summarise(metrics, out)
+
+
+@app.command()
+def compare(
+    data: options.Data,
+    out: options.Out,
+    samplers: Annotated[str, typer.Option(help="To run beside the annealer and the two controls.")] = "cd,pcd",
+    seeds: Annotated[int, typer.Option(min=2, help="How many times to repeat each.")] = 5,
+    seed: options.Seed = 0,
+    chip: options.Chip = None,
+    chip_seconds: options.ChipSeconds = None,
+    layers: options.Layers = None,
+    epochs: options.Epochs = None,
+    pretrain_updates: options.PretrainUpdates = None,
+    image_size: options.ImageSize = None,
+    features: options.Features = None,
+    label: options.Label = None,
+    path: options.PathColumn = None,
+    group: options.Group = None,
+    group_pattern: options.GroupPattern = None,
+) -> None:
+    """Train one small model under each sampler, and say whether the annealer helped."""
+    given = dict(locals())
+    with terminal.running():
+        recipe, columns = _gather(workflows.Recipe, given), _gather(workflows.Columns, given)
+        metrics = workflows.compare(
+            data, out, recipe, columns, samplers=samplers.replace(",", " ").split(), seeds=seeds
+        )
+    typer.echo(f"Report: {out / 'report.html'}\n{metrics['verdict']}")

@@ -79,4 +79,6 @@ def summarise(metrics: dict[str, Any], out: Path) -> None:
         )
     for chip in sorted({layer["chip"] for layer in metrics["pretraining"] if "chip" in layer}):
         typer.echo(f"Pre-trained on the chip: {chip}")
+    if metrics["chip_contributed"] is False:
+        typer.echo("The chip contributed nothing: its reads were rejected, or were no better than random bits.")
     typer.echo(f"Report: {out / 'report.html'}")

@@ -113,6 +113,12 @@ def with_few_labels(data: Dataset, split: Split, n_groups: int, seed: int) -> Sp
     return _checked(data, replace(split, part=_PARTS[part], description=description))
 
 
+def sample_with_every_class(rows: np.ndarray, labels: np.ndarray, most: int, rng: np.random.Generator) -> np.ndarray:
+    """A random ``most`` of the rows, and one more of any class that this missed."""
+    shuffled = rng.permutation(rows)
+    return np.union1d(shuffled[:most], shuffled[np.unique(labels[shuffled], return_index=True)[1]])
+
+
 def _strata(rows: pd.DataFrame) -> np.ndarray:
     return rows.groupby([name for name in ("label", "magnification") if name in rows]).ngroup().to_numpy()
 

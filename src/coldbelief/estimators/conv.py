@@ -128,14 +128,10 @@ class ConvDBNClassifier(StackClassifier):
         ends with the same model.
         """
         self._validate_params()
-        self._check_sizes("n_filters", 1024)
         X = _one_by_one(X)
         labels = self._encode_labels(y, len(X))
-        keeps_format = isinstance(X, ImageStore) and self.image_size in (None, X.format.size)
-        self._build(X.format if keeps_format else ImageFormat.survey(X, self.image_size))
-        shapes = [
-            GaussianRBM.blank(layer.filters[0].numel(), len(layer.filters)) for layer in self.network_.conv_layers()
-        ]
+        shapes = self._layer_shapes(X)
+        self._build(self.image_format_)
         with reproducible_threads(), self._layer_samplers("auto", shapes, self.pretrain_updates) as samplers:
             images, held, unlabelled = (
                 ImageStore.of(_one_by_one([] if each is None else each), self.image_format_)
@@ -157,6 +153,14 @@ class ConvDBNClassifier(StackClassifier):
     @property
     def filters_(self) -> np.ndarray:
         return next(self.network_.conv_layers()).filters.detach().permute(0, 2, 3, 1).numpy().copy()
+
+    def _layer_shapes(self, X: Any) -> list[Model]:
+        """Settle the format that images take, and give a blank RBM of each layer's size."""
+        self._check_sizes("n_filters", 1024)
+        keeps_format = isinstance(X, ImageStore) and self.image_size in (None, X.format.size)
+        self.image_format_ = X.format if keeps_format else ImageFormat.survey(X, self.image_size)
+        layers = ConvNet(self.image_format_, self.n_filters, 1).conv_layers()
+        return [GaussianRBM.blank(layer.filters[0].numel(), len(layer.filters)) for layer in layers]
 
     def _build(self, image_format: ImageFormat) -> None:
         self.image_format_ = image_format

@@ -20,11 +20,11 @@ from coldbelief.estimators.stack import StackClassifier, describe_layer
 from coldbelief.learning.batches import derive_seed, stream, updates_per_epoch
 from coldbelief.learning.calibration import calibrate, calibrated_loss
 from coldbelief.learning.checkpoint import Checkpoint, Tensors, nest, unnest
-from coldbelief.learning.dense import DenseNet
+from coldbelief.learning.dense import ACTIVATIONS, DenseNet
 from coldbelief.learning.finetune import Schedule, Shard, finetune
 from coldbelief.learning.rows import NUMBERS, ArrayRows, as_table, holds_probabilities, mean_and_scale
 from coldbelief.learning.threads import reproducible_threads
-from coldbelief.models import BinaryRBM, GaussianRBM, Model
+from coldbelief.models import BinaryRBM, GaussianRBM, Model, RestrictedModel
 from coldbelief.samplers import Annealer
 
 _WIDE = 100
@@ -45,6 +45,8 @@ class DBNClassifier(StackClassifier):
         ``"none"`` starts from random weights.
     pretrain_updates : int or "auto"
         For each layer. ``"auto"`` is five epochs but at least 300 updates; on a chip, 300.
+    activation : {"silu", "logistic"}
+        Of the hidden units in fine-tuning. Logistic ones are the RBMs' own; smooth rectified ones learn better.
     max_epochs : int
         Of fine-tuning. An epoch counts at least ten updates.
     batch_size, learning_rate, weight_decay
@@ -70,6 +72,7 @@ class DBNClassifier(StackClassifier):
         "hidden_layer_sizes": ["array-like"],
         "pretrain_updates": [Interval(Integral, 1, None, closed="left"), StrOptions({"auto"})],
         "learning_rate": [Interval(Real, 0, None, closed="neither"), StrOptions({"auto"})],
+        "activation": [StrOptions(set(ACTIVATIONS))],
         "dropout": [Interval(Real, 0, 1, closed="left"), StrOptions({"auto"})],
     }
 
@@ -79,10 +82,11 @@ class DBNClassifier(StackClassifier):
         *,
         sampler: Any = None,
         pretrain_updates: int | str = "auto",
+        activation: str = "silu",
         max_epochs: int = 50,
         batch_size: int = 256,
         learning_rate: float | str = "auto",
-        weight_decay: float = 0.01,
+        weight_decay: float = 0.03,
         dropout: float | str = "auto",
         validation_fraction: float = 0.1,
         random_state: Any = None,
@@ -90,6 +94,7 @@ class DBNClassifier(StackClassifier):
         self.hidden_layer_sizes = hidden_layer_sizes
         self.sampler = sampler
         self.pretrain_updates = pretrain_updates
+        self.activation = activation
         self.max_epochs = max_epochs
         self.batch_size = batch_size
         self.learning_rate = learning_rate
@@ -111,7 +116,6 @@ class DBNClassifier(StackClassifier):
     ) -> Self:
         """Pre-train, fine-tune and calibrate. The arguments are those of `ConvDBNClassifier.fit`."""
         self._validate_params()
-        self._check_sizes("hidden_layer_sizes", 65_536)
         X, y = validate_data(self, as_table(X), y, dtype=NUMBERS)
         labels = self._encode_labels(y, len(X))
         held, unlabelled = (X[:0] if each is None else self._validate(each) for each in (X_val, X_unlabelled))
@@ -125,7 +129,7 @@ class DBNClassifier(StackClassifier):
 
         with reproducible_threads():
             self._pretrain(np.concatenate([X, unlabelled]) if len(unlabelled) else X, seed, folder)
-            self.network_ = DenseNet(self._sizes)
+            self.network_ = DenseNet(self._sizes, self.activation)
             self.network_.initialise(
                 [rbm._restricted() for rbm in self.rbms_], self._rows(X).survey(), stream(seed, "start")
             )
@@ -160,17 +164,20 @@ class DBNClassifier(StackClassifier):
         mean, scale = torch.tensor(self.mean_), torch.tensor(self.scale_)
         return ArrayRows(X, lambda rows: ((rows.double() - mean) / scale).to(dtype))
 
+    def _layer_shapes(self, X: Any) -> list[RestrictedModel]:
+        """A blank RBM of each layer's kind and size."""
+        self._check_sizes("hidden_layer_sizes", 65_536)
+        sizes = list(pairwise([X.shape[1], *map(int, self.hidden_layer_sizes)]))
+        if sum(below * above for below, above in sizes) > MAX_WEIGHTS:
+            raise InputError(f"These layers on {X.shape[1]} features are over the limit of {MAX_WEIGHTS:,} weights.")
+        first = BinaryRBM if holds_probabilities(np.asarray(X)) else GaussianRBM
+        return [first.blank(*sizes[0]), *(BinaryRBM.blank(*size) for size in sizes[1:])]
+
     def _pretrain(self, X: np.ndarray, seed: int, folder: Checkpoint) -> None:
-        if sum(below * above for below, above in pairwise(self._sizes)) > MAX_WEIGHTS:
-            raise InputError(f"Layers of {self._sizes} units have more weights than the limit of {MAX_WEIGHTS:,}.")
-        binary = holds_probabilities(X)
+        shapes = self._layer_shapes(X)
         self.mean_, self.scale_ = np.zeros(X.shape[1]), np.ones(X.shape[1])
-        if not binary:
+        if isinstance(shapes[0], GaussianRBM):
             self.mean_, self.scale_ = (each.numpy() for each in mean_and_scale(ArrayRows(X, Tensor.double)))
-        shapes = [
-            (BinaryRBM if binary or depth else GaussianRBM).blank(below, above)
-            for depth, (below, above) in enumerate(pairwise(self._sizes[:-1]))
-        ]
         self.rbms_: list[RBM] = []
         self.pretraining_ = []
         with self._layer_samplers("pcd", shapes, self._pretraining_updates(None)) as samplers:
@@ -243,7 +250,7 @@ class DBNClassifier(StackClassifier):
     def _restore(self, tensors: Tensors, fitted: dict[str, Any]) -> None:
         self._restore_shared(fitted)
         self.mean_, self.scale_ = tensors["mean"].numpy(), tensors["scale"].numpy()
-        self.network_ = DenseNet(self._sizes)
+        self.network_ = DenseNet(self._sizes, self.activation)
         self.network_.load_state_dict(unnest(tensors, "network"))
         self.rbms_ = []
         for depth, (visible, seed) in enumerate(fitted["rbms"]):

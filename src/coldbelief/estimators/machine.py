@@ -227,15 +227,14 @@ class Machine(Estimator):
     def _train(
         self, X: Any, learner: Learner, rule: Rule, n_updates: int, seed: int, checkpoint: Checkpoint, layer: str | None
     ) -> None:
-        """``layer`` names this machine's place in a stack, which has then announced the chip time itself."""
         self._check_values(X)
         with opened(self.sampler), self._reporting(updates_per_epoch(X.shape[0], self.batch_size)):
             sampler = self._sampler(learner.model)
-            if layer is None and not learner.n_updates:
+            if not learner.n_updates:
                 announce([(sampler, learner.model, n_updates)])
             learner, self.history_ = pretrain(
-                learner, self._rows(X), sampler, rule, n_updates=n_updates,
-                batch_size=self.batch_size, seed=seed, layer=layer or f"the {type(self).__name__} layer", checkpoint=checkpoint,
+                learner, self._rows(X), sampler, rule, n_updates=n_updates, batch_size=self.batch_size, seed=seed,
+                layer=layer or f"the {type(self).__name__} layer", checkpoint=checkpoint,
             )  # fmt: skip
         for name, parameter in zip(self._PARAMETERS, learner.model.parameters, strict=True):
             setattr(self, name, parameter.numpy().astype(np.float32 if X.dtype == np.float32 else np.float64))

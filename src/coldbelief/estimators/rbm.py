@@ -240,9 +240,7 @@ class RBM(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Machine):
 
         def report(task: str, done: int, total: int) -> None:
             if done and done % per_epoch == 0:
-                print(
-                    f"[RBM] Iteration {done // per_epoch} of {total // per_epoch}, time = {time.monotonic() - started:.2f}s"
-                )
+                print(f"[RBM] Iteration {done // per_epoch}, time = {time.monotonic() - started:.2f}s")
 
         with listening(report):
             yield

@@ -25,7 +25,8 @@ class Score(float):
         return float.__repr__(self)
 
     def __repr__(self) -> str:
-        return f"Score({self:.6g} nats, {'exact' if self.exact else f'estimated by {self.method}, error {self.error:.2g}'})"
+        how = "exact" if self.exact else f"estimated by {self.method}, error {self.error:.2g}"
+        return f"Score({self:.6g} nats, {how})"
 
 
 class RowScores(np.ndarray):

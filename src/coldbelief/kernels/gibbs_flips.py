@@ -15,7 +15,7 @@ from coldbelief.kernels.runtime import aligned_zeros, helper, kernel, run_blocks
 from coldbelief.kernels.simd import count_bits, load, lowest_bit, pack, splat, store, total, where
 
 _TILE = 64
-_BLOCK = 32
+_BLOCK = 64
 # Fields are summed afresh this often, so that rounding errors cannot pile up.
 _REFRESH_SWEEPS = 32
 

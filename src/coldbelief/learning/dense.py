@@ -1,7 +1,6 @@
 """The network that a stack of RBMs becomes for fine-tuning."""
 
-import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import pairwise
 
 import numpy as np
@@ -11,16 +10,20 @@ from torch.nn import functional
 
 from coldbelief.models import RestrictedModel
 
+ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {"silu": functional.silu, "logistic": torch.sigmoid}
+_HEAD_SPREAD = 0.1
+
 
 class DenseNet(nn.Module):
-    """Logistic layers and a linear head.
+    """Hidden layers and a linear head.
 
     Each layer subtracts its inputs' means at the start of fine-tuning. That changes no function, but keeps a
     step in the weights from shifting every unit at once.
     """
 
-    def __init__(self, sizes: Sequence[int]) -> None:
+    def __init__(self, sizes: Sequence[int], activation: str) -> None:
         super().__init__()
+        self.activate = ACTIVATIONS[activation]
         self.weights = nn.ParameterList(torch.zeros(above, below) for below, above in pairwise(sizes))
         self.biases = nn.ParameterList(torch.zeros(above) for above in sizes[1:])
         for depth, below in enumerate(sizes[:-1]):
@@ -29,21 +32,26 @@ class DenseNet(nn.Module):
     @torch.no_grad()
     def initialise(self, rbms: Sequence[RestrictedModel], sample: Tensor, rng: np.random.Generator) -> None:
         """Layers take their RBM's weights, and those without one are random. ``sample`` holds input rows."""
+        inputs, rbm_inputs = sample, sample
         for depth, (weights, bias, centre) in enumerate(zip(self.weights, self.biases, self.buffers(), strict=True)):
-            centre.copy_(sample.mean(0))
+            centre.copy_(inputs.mean(0))
             if depth < len(rbms):
                 weights.copy_(rbms[depth].weights)
-                bias.copy_(rbms[depth].hidden_fields(centre[None])[0])
+                bias.copy_(rbms[depth].hidden_fields(rbm_inputs).mean(0))
+                rbm_inputs = rbms[depth].hidden_means(rbm_inputs)
             else:
-                spread = (0.1 if depth == len(self.weights) - 1 else 1.0) / math.sqrt(
-                    float(sample.var(0, correction=0).sum()) + 0.1
-                )
-                weights.copy_(torch.from_numpy(rng.normal(0, spread, weights.shape)))
-            sample = functional.linear(sample - centre, weights, bias).sigmoid()
+                weights.copy_(torch.from_numpy(rng.normal(size=weights.shape)))
+            # Logistic units compute just what their RBM did. Unbounded ones keep its features at a usable size.
+            if depth >= len(rbms) or self.activate is not torch.sigmoid:
+                spread = functional.linear(inputs - centre, weights).square().mean().sqrt()
+                factor = (_HEAD_SPREAD if depth == len(self.weights) - 1 else 1.0) / (spread + 0.05)
+                weights.mul_(factor)
+                bias.mul_(factor).clamp_(-1, 1)
+            inputs = self.activate(functional.linear(inputs - centre, weights, bias))
 
     def forward(self, rows: Tensor, dropout: Sequence[float] = (), rng: np.random.Generator | None = None) -> Tensor:
         for depth, (weights, bias, centre) in enumerate(zip(self.weights, self.biases, self.buffers(), strict=True)):
-            rows = rows.sigmoid() if depth else rows
+            rows = self.activate(rows) if depth else rows
             if rng and dropout[depth]:
                 rows = rows * _mask(rows.shape, dropout[depth], rng)
             rows = functional.linear(rows - centre, weights.to(rows.dtype), bias.to(rows.dtype))

@@ -1,7 +1,9 @@
 """Maximum-likelihood training of one Boltzmann machine, through any sampler."""
 
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -9,6 +11,7 @@ import torch
 from torch import Tensor
 
 from coldbelief.errors import ChipError, DivergenceError
+from coldbelief.learning import threads
 from coldbelief.learning.batches import batches, stream, updates_per_epoch
 from coldbelief.learning.checkpoint import Checkpoint, Tensors, nest, unnest
 from coldbelief.learning.rows import largest_variance
@@ -18,6 +21,7 @@ from coldbelief.samplers import Sampler
 from coldbelief.samplers.base import State
 
 _MEAN_RATE = 0.05
+_WORTH_A_THREAD = 5_000_000
 # No useful model comes near this root-mean-square weight, and a runaway passes it long before it overflows.
 _DIVERGED = 100.0
 
@@ -91,8 +95,11 @@ def update(
 ) -> tuple[Learner, dict[str, float]]:
     """One step up the likelihood. Each phase is averaged over its own count."""
     model = learner.model
-    data = model.data_moments(batch)
+    positive_phase: Callable[[], Moments] = partial(model.data_moments, batch)
+    if len(batch) * model.parameters[0].numel() > _WORTH_A_THREAD:
+        positive_phase = threads.start(positive_phase)
     estimate = sampler.estimate(model, batch, learner.sampler_state, rng)
+    data = positive_phase()
     means = _blend(learner.means or data[1:], data[1:], _MEAN_RATE)
     gradient = [positive - negative for positive, negative in zip(data, estimate.moments, strict=True)]
     if rule.weight_decay:
@@ -160,6 +167,6 @@ def _stop_if_diverged(model: Model, layer: str, epoch: int, rule: Rule) -> None:
     weights = model.parameters[0].flatten()
     if not float(weights @ weights) <= _DIVERGED**2 * len(weights):
         raise DivergenceError(
-            f"Training diverged in {layer}, epoch {epoch}. Lower the learning rate (try {rule.learning_rate / 10:.2g}), "
-            "or standardise the inputs."
+            f"Training diverged in {layer}, epoch {epoch}. "
+            f"Lower the learning rate (try {rule.learning_rate / 10:.2g}), or standardise the inputs."
         )

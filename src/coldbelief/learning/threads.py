@@ -52,3 +52,9 @@ def parallel_map(function: Callable[[Item], Result], items: Iterable[Item]) -> I
             yield running.popleft().result()
     while running:
         yield running.popleft().result()
+
+
+def start(function: Callable[[], Result]) -> Callable[[], Result]:
+    """Begin work on a spare thread, if there is one. Calling what is returned gives the result."""
+    workers = _workers.get()
+    return function if workers is None else workers[0].submit(function).result

@@ -176,15 +176,15 @@ class Annealer(Sampler):
         particles = bridge(model, states[None], min(temperature.beta, 1.0), self.n_steps, rng)
         size = -(-n_samples // audit.N_POPULATIONS)
         controls = bridge_from_noise(model, audit.N_POPULATIONS, size, self.n_steps, rng)
-        disagreement = audit.disagreement(model, particles, controls)
-        rejected = not disagreement <= audit.THRESHOLD
+        finding = audit.audit(model, states, particles, controls)
         diagnostics |= {
             "effective_share": particles.effective_share,
-            "disagreement": disagreement,
-            "rejected": float(rejected),
+            "disagreement": finding.disagreement,
+            "rejected": float(finding.rejects),
+            "head_start": 0.0 if finding.rejects else finding.head_start,
         }
         next_drive = drive if self.scale else drive.follow(reads.scale, temperature)
-        return _Draw(controls if rejected else particles, next_drive, diagnostics)
+        return _Draw(controls if finding.rejects else particles, next_drive, diagnostics)
 
 
 def announce(plan: Sequence[tuple[Sampler, Model, int]]) -> None:

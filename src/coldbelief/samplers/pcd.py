@@ -9,7 +9,7 @@ from coldbelief.models import Model
 from coldbelief.samplers.base import Estimate, Sampler, State
 from coldbelief.samplers.bridge import bridge_from_noise
 
-_STARTING_STEPS = 100
+_STARTING_STEPS = 20
 
 
 @dataclass(eq=False, repr=False)

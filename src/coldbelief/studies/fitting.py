@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from coldbelief.data.splits import Split
+from coldbelief.data.splits import Split, sample_with_every_class
 from coldbelief.studies.baseline import MAX_ROWS, LinearBaseline
 from coldbelief.studies.inputs import Inputs
 from coldbelief.studies.recipe import Recipe
@@ -47,8 +47,7 @@ def fit_split(
         checkpoint=checkpoint,
     )
     codes = np.searchsorted(model.classes_, labels)
-    sample = np.random.default_rng(seed).permutation(train)
-    sample = np.union1d(sample[:MAX_ROWS], sample[np.unique(codes[sample], return_index=True)[1]])
+    sample = sample_with_every_class(train, codes, MAX_ROWS, np.random.default_rng(seed))
     features, held_features = (inputs.baseline_features(rows, model) for rows in (sample, held))
     baseline = LinearBaseline.fit(features, codes[sample], held_features, codes[held])
     return Fitted(model, baseline, inputs.digests[split.part != "test"])

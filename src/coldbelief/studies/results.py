@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 
 from coldbelief.data.dataset import Dataset
+from coldbelief.samplers.audit import USELESS_HEAD_START
 from coldbelief.studies.inputs import Inputs
 from coldbelief.studies.metrics import Scorer
 from coldbelief.studies.predictions import prediction_table
@@ -60,7 +61,7 @@ def assemble(
     classes = [str(name) for name in models[0].classes_]
     tested = (rows["split"] == "test").to_numpy()
     scorer, scored = Scorer(rows[tested], classes, positive, seed), probabilities[tested]
-    metrics = {
+    metrics: dict[str, Any] = {
         **scorer.compare(scored, baselines),
         "classes": classes,
         "positive": positive,
@@ -79,6 +80,8 @@ def assemble(
             summarise_layer(layers) for layers in zip(*(model.pretraining_ for model in models), strict=True)
         ],
     }
+    head_starts = [layer["head_start"] for layer in metrics["pretraining"] if "head_start" in layer]
+    metrics["chip_contributed"] = max(head_starts) > USELESS_HEAD_START if head_starts else None
     known = [
         name
         for name in ("split", "fold", "repeat", "group", "magnification", "label")

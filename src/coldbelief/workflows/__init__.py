@@ -11,6 +11,7 @@ _HOMES = {
     "crossval": "workflows.training",
     "evaluate": "workflows.training",
     "demo": "workflows.training",
+    "compare": "workflows.comparing",
     "predict": "workflows.prediction",
 }
 __all__ = list(_HOMES)

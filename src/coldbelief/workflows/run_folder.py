@@ -7,6 +7,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import filelock
+import pandas as pd
 import torch
 
 from coldbelief.errors import InputError
@@ -21,7 +22,7 @@ from coldbelief.studies.results import Result
 from coldbelief.workflows.spreadsheet import write_csv
 
 _COMPANION_FILE = "baseline.safetensors"
-_OUTPUTS = (MODEL_FILE, _COMPANION_FILE, "metrics.json", "predictions.csv", "report.html", "figures")
+_OUTPUTS = (MODEL_FILE, _COMPANION_FILE, "metrics.json", "predictions.csv", "trials.csv", "report.html", "figures")
 _WORK = ".unfinished"
 
 
@@ -63,8 +64,12 @@ def _refuse_results(folder: Path) -> None:
         raise InputError(f"{folder} already holds results ({', '.join(found)}). Choose another --out, or remove it.")
 
 
-def write_outputs(folder: Path, drawn: dict[str, str], report: str, metrics: dict) -> None:
+def write_outputs(
+    folder: Path, tables: dict[str, pd.DataFrame], drawn: dict[str, str], report: str, metrics: dict
+) -> None:
     (folder / _WORK / "writing").touch()
+    for name, table in tables.items():
+        write_csv(folder / name, table)
     for name, svg in drawn.items():
         write_atomically(folder / "figures" / f"{name}.svg", svg)
     write_atomically(folder / "report.html", report.encode(errors="backslashreplace"))
@@ -78,10 +83,9 @@ def write_result(folder: Path, result: Result, fitted: Fitted | None, note: str 
         assert fitted.baseline
         arrays = {"weights": fitted.baseline.weights, "bias": fitted.baseline.bias, "seen": fitted.seen}
         write_tensors(folder / _COMPANION_FILE, {name: torch.tensor(array) for name, array in arrays.items()}, {})
-    write_csv(folder / "predictions.csv", result.predictions)
     drawn = figures.draw_all(result)
     report = page.render("classification.html", result=result, figures=drawn, note=note, n_resamples=N_RESAMPLES)
-    write_outputs(folder, drawn, report, result.metrics)
+    write_outputs(folder, {"predictions.csv": result.predictions}, drawn, report, result.metrics)
 
 
 def read_fitted(run: Path) -> Fitted:

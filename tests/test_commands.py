@@ -1,0 +1,226 @@
+import json
+import re
+import shutil
+import subprocess
+import sys
+
+import filelock
+import numpy as np
+import pandas as pd
+import pytest
+from sklearn.datasets import load_iris
+
+from coldbelief import load
+from coldbelief.data.images import read_image
+from coldbelief.workflows import run_folder
+
+QUICK = ["--layers", "8,12", "--epochs", "2", "--pretrain-updates", "5"]
+CLASSICAL = [*QUICK, "--sampler", "cd"]
+
+
+@pytest.fixture(scope="module")
+def run(cli, tissue, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("trained") / "run"
+    cli("train", tissue, "--out", folder, *QUICK)
+    return folder
+
+
+@pytest.fixture
+def own_tissue(tissue, tmp_path):
+    return shutil.copytree(tissue.parent, tmp_path / "tissue") / tissue.name
+
+
+def metrics_of(folder):
+    return json.loads((folder / "metrics.json").read_text())
+
+
+def test_a_run_folder_is_complete_and_consistent(run):
+    metrics, table, report = metrics_of(run), pd.read_csv(run / "predictions.csv"), (run / "report.html").read_text()
+    assert {path.stem for path in (run / "figures").glob("*.svg")} == {
+        "roc",
+        "confusion",
+        "calibration",
+        "filters",
+        "annealer",
+    }
+    assert not (run / ".unfinished").exists()
+    assert table["split"].value_counts().to_dict() == {"train": 48, "validation": 24, "test": 24}
+    assert (table.groupby("group")["split"].nunique() == 1).all()
+    test = table[table["split"] == "test"]
+    assert metrics["test"]["accuracy"] == pytest.approx((test["prediction"] == test["label"]).mean())
+    assert metrics["test"]["auc"] > 0.6
+    assert set(metrics["test"]) == set(metrics["baselines"]["colour_histogram"])
+    assert list(metrics["test"]["by_magnification"]) == ["10x", "20x"]
+    for phrase in ("For research only", "simulated advantage2", "Paired difference", "the column &#39;patient&#39;"):
+        assert phrase in report
+    assert not re.search(r'(src|href)="(?!data:)', report)
+
+
+def test_test_images_have_no_part_in_the_model(run, cli, own_tissue, tmp_path):
+    table = pd.read_csv(run / "predictions.csv")
+    for path in table["path"][table["split"] == "test"]:
+        shutil.copy(own_tissue.parent / table["path"][table["split"] == "train"].iloc[0], own_tissue.parent / path)
+    cli("train", own_tissue, "--out", tmp_path / "run", *QUICK)
+    assert (tmp_path / "run" / "model.safetensors").read_bytes() == (run / "model.safetensors").read_bytes()
+
+
+def test_a_new_process_predicts_the_same_and_a_bad_file_costs_one_row(run, own_tissue, tmp_path):
+    trained = pd.read_csv(run / "predictions.csv")
+    files = [own_tissue.parent / path for path in trained["path"][:3]]
+    files[1].write_bytes(files[1].read_bytes()[:200])
+    command = [sys.executable, "-m", "coldbelief", "predict", run, *files, "gone.png", "--out", tmp_path / "out.csv"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    table = pd.read_csv(tmp_path / "out.csv")
+    assert (done.returncode, list(table["status"])) == (1, ["ok", "unreadable", "ok", "unreadable"])
+    assert files[1].name in done.stderr
+    assert list(table)[:3] == ["path", "status", "prediction"]
+    np.testing.assert_array_equal(table.filter(like="p_").iloc[[0, 2]], trained.filter(like="p_").iloc[[0, 2]])
+
+
+def test_predict_takes_folders_tables_and_archives_and_replaces_only_its_own_output(run, cli, tissue, tmp_path):
+    paths = pd.read_csv(tissue)["path"]
+    np.savez(tmp_path / "set.npz", images=[read_image(tissue.parent / path) for path in paths[:5]])
+    for _ in range(2):
+        cli("predict", run, tissue, tmp_path / "set.npz", tissue.parent, "--out", tmp_path / "out.csv")
+    table = pd.read_csv(tmp_path / "out.csv").filter(like="p_")
+    assert len(table) == 96 + 5 + 96
+    np.testing.assert_array_equal(table[:5], table[96:101])
+    for precious in (tissue, run / "predictions.csv"):
+        assert "already exists" in cli("predict", run, tissue.parent, "--out", precious, status=2)
+
+
+def test_evaluate_scores_only_what_the_model_has_not_seen(run, cli, tissue, tmp_path):
+    assert "Left out 72 images" in cli("evaluate", run, tissue, "--out", tmp_path)
+    assert metrics_of(tmp_path)["test"] == metrics_of(run)["test"]
+    assert metrics_of(tmp_path)["baselines"] == metrics_of(run)["baselines"]
+
+
+def test_crossval_predicts_each_row_once_a_repeat_with_any_number_of_jobs(cli, tissue, tmp_path):
+    for jobs in (1, 2):
+        cli(
+            "crossval",
+            tissue,
+            "--out",
+            tmp_path / str(jobs),
+            "--folds",
+            2,
+            "--repeats",
+            2,
+            "--refit",
+            "--jobs",
+            jobs,
+            *CLASSICAL,
+        )
+    table = pd.read_csv(tmp_path / "1" / "predictions.csv")
+    assert list(table["path"]) == 2 * list(pd.read_csv(tissue)["path"])
+    assert (table.groupby(["repeat", "group"])["fold"].nunique() == 1).all()
+    assert metrics_of(tmp_path / "1")["test"]["accuracy"] == pytest.approx(
+        (table["prediction"] == table["label"]).mean()
+    )
+    assert metrics_of(tmp_path / "1") == metrics_of(tmp_path / "2")
+    assert len(load(tmp_path / "1").classes_) == 3
+
+
+def test_bad_input_is_refused_before_training_and_leaves_nothing(cli, own_tissue, tmp_path):
+    out = tmp_path / "run"
+    for options, message in [
+        (["--sampler", "magic"], "no sampler"),
+        (["--chip", "x"], "no simulated chip"),
+        (["--test-fold", 0], "no 'fold' column"),
+        (["--layers", 200, "--sampler", "annealer"], "184"),
+    ]:
+        assert message in cli("train", own_tissue, "--out", out, *options, status=2)
+    broken = sorted(own_tissue.parent.rglob("*.png"))[50]
+    broken.write_text("not an image")
+    assert cli("train", own_tissue, "--out", out, status=2) == f"Error: {broken} is damaged, or is not an image.\n"
+    np.savez(tmp_path / "nan.npz", images=np.full((8, 4, 4), np.nan), label=np.arange(8) % 2)
+    assert "nan.npz[0] contains NaN" in cli("train", tmp_path / "nan.npz", "--out", out, status=2)
+    assert not out.exists()
+
+
+def test_results_and_running_commands_are_not_disturbed(run, cli, tissue, tmp_path):
+    before = {path: path.read_bytes() for path in run.rglob("*") if path.is_file()}
+    assert "already holds results" in cli("train", tissue, "--out", run, status=2)
+    assert {path: path.read_bytes() for path in run.rglob("*") if path.is_file()} == before
+    (tmp_path / ".unfinished").mkdir()
+    with filelock.FileLock(tmp_path / ".unfinished" / "lock"):
+        assert "Another coldbelief command" in cli("train", tissue, "--out", tmp_path, status=2)
+
+
+def test_a_full_disk_is_reported_and_the_same_command_finishes(run, cli, tissue, tmp_path, monkeypatch):
+    def full(path, content):
+        raise OSError(28, "No space left on device", str(path))
+
+    with monkeypatch.context() as patch:
+        patch.setattr(run_folder, "write_atomically", full)
+        assert "No space left" in cli("train", tissue, "--out", tmp_path, *QUICK, status=2)
+    cli("train", tissue, "--out", tmp_path, *QUICK)
+    assert metrics_of(tmp_path) == metrics_of(run)
+
+
+def test_users_text_stays_text(cli, own_tissue, tmp_path):
+    table = pd.read_csv(own_tissue)
+    hostile = ["<script>alert(1)</script>", "=SUM(A1)", r"_$\frac$/../x"]
+    table["label"] = np.array(hostile)[pd.factorize(table["label"])[0]]
+    table.to_csv(own_tissue, index=False)
+    cli("train", own_tissue, "--out", tmp_path / "run", *CLASSICAL)
+    assert "<script" not in (tmp_path / "run" / "report.html").read_text()
+    assert "<script" not in (tmp_path / "run" / "figures" / "confusion.svg").read_text()
+    assert set(pd.read_csv(tmp_path / "run" / "predictions.csv")["label"]) == {hostile[0], "'=SUM(A1)", hostile[2]}
+
+
+@pytest.fixture
+def iris(tmp_path):
+    table = load_iris(as_frame=True).frame.rename(columns={"target": "label"})
+    table.to_csv(tmp_path / "iris.csv", index=False)
+    table.iloc[:, 3::-1].to_csv(tmp_path / "reordered.csv", index=False)
+    return tmp_path / "iris.csv"
+
+
+def test_a_feature_table_trains_a_dense_stack_that_finds_its_columns_by_name(cli, iris, tmp_path):
+    cli("train", iris, "--out", tmp_path / "run", "--layers", "12,8", "--pretrain-updates", 5, "--epochs", 20)
+    assert metrics_of(tmp_path / "run")["test"]["accuracy"] > 0.85
+    cli("predict", tmp_path / "run", tmp_path / "reordered.csv", "--out", tmp_path / "out.csv")
+    tables = [pd.read_csv(tmp_path / name).filter(like="p_") for name in ("out.csv", "run/predictions.csv")]
+    pd.testing.assert_frame_equal(*tables)
+    cli("evaluate", tmp_path / "run", iris, "--out", tmp_path / "again")
+    assert 30 < metrics_of(tmp_path / "again")["test"]["n"] <= metrics_of(tmp_path / "run")["test"]["n"]
+
+
+@pytest.mark.parametrize("kind", ["features", "images"])
+def test_compare_always_has_both_controls_and_ends_in_a_verdict(kind, cli, iris, tissue, tmp_path):
+    options = (
+        "--samplers",
+        "exact",
+        "--seeds",
+        2,
+        "--layers",
+        5,
+        "--pretrain-updates",
+        2,
+        "--epochs",
+        1,
+        "--chip",
+        "dw2x",
+    )
+    output = cli("compare", iris if kind == "features" else tissue, "--out", tmp_path / "out", *options)
+    metrics = metrics_of(tmp_path / "out")
+    assert list(metrics["samplers"]) == ["annealer", "exact", "population", "none"]
+    assert (
+        metrics["samplers"]["exact"]["gradient_error"]["mean"]
+        == 0
+        < metrics["samplers"]["annealer"]["gradient_error"]["mean"]
+    )
+    assert re.fullmatch(
+        r"The chip \(simulated dw2x\) (helped|hurt|made no measurable difference).*\.", output.splitlines()[-1]
+    )
+    assert output.count("Estimated chip time") == 1
+    assert {path.name for path in (tmp_path / "out" / "figures").iterdir()} == {"curves.svg", "embedding.svg"}
+
+
+def test_help_imports_nothing_heavy():
+    done = subprocess.run(
+        [sys.executable, "-X", "importtime", "-m", "coldbelief", "--help"], capture_output=True, text=True
+    )
+    assert "crossval" in done.stdout
+    assert not re.search(r"\b(torch|numba|numpy|pandas)\b", done.stderr)
