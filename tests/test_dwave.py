@@ -164,5 +164,5 @@ def test_a_sampler_of_the_users_own_is_left_open_and_a_saved_model_never_connect
 
 
 def test_a_simulated_run_never_loads_the_cloud_client():
-    code = "from coldbelief import RBM; import sys; RBM(2, sampler='annealer', n_iter=1).fit([[0, 1]]); print(*sys.modules)"
+    code = "import coldbelief, sys; coldbelief.RBM(2, sampler='annealer', n_iter=1).fit([[0, 1]]); print(*sys.modules)"
     assert "dwave.cloud" not in subprocess.check_output([sys.executable, "-c", code], text=True)

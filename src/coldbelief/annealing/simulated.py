@@ -61,11 +61,11 @@ class SimulatedChip(dimod.Sampler, dimod.Structured):
         return f"SimulatedChip({self.name!r}, {options})"
 
     @property
-    def nodelist(self) -> list[int]:
+    def nodelist(self) -> list[Any]:
         return working_graph(self.name).labels
 
     @cached_property
-    def edgelist(self) -> list[tuple[int, int]]:
+    def edgelist(self) -> list[tuple[Any, Any]]:
         graph = working_graph(self.name)
         return [(u, v) for u, v in np.array(graph.labels)[graph.edges].tolist()]
 
@@ -116,7 +116,7 @@ class SimulatedChip(dimod.Sampler, dimod.Structured):
         if num_sweeps < 1 or answer_mode not in ("raw", "histogram"):
             raise InputError("num_sweeps must be at least 1, and answer_mode 'raw' or 'histogram'.")
         labels = self._qubits_of(bqm)
-        biases, (first, second, couplings), offset = bqm.spin.to_numpy_vectors(labels, sort_indices=False)
+        biases, (first, second, couplings), offset, *_ = bqm.spin.to_numpy_vectors(labels, sort_indices=False)
         biases, couplings = biases.astype(float), couplings.astype(float)
         scale = self._admit(labels, biases, first, second, couplings, num_reads, auto_scale)
 
@@ -138,7 +138,8 @@ class SimulatedChip(dimod.Sampler, dimod.Structured):
         return answer.aggregate().slice(None) if answer_mode == "histogram" else answer
 
     def _qubits_of(self, bqm: dimod.BinaryQuadraticModel) -> list[int]:
-        labels, known = list(bqm.variables), working_graph(self.name).position
+        labels: list[Any] = list(bqm.variables)
+        known = working_graph(self.name).position
         missing = next((label for label in labels if label not in known), None)
         if missing is not None:
             raise dimod.exceptions.BinaryQuadraticModelStructureError(f"{self.name} has no qubit {missing!r}.")

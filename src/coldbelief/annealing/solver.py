@@ -26,6 +26,7 @@ class Solver:
         self.name: str = sampler.properties.get("chip_id", type(sampler).__name__)
         self.is_paid = sampler.properties.get("category") == "qpu"
         self.limits = symmetric_limits(sampler.properties)
+        self._topology = sampler.properties.get("topology")
         self.innermost = sampler
         while hasattr(self.innermost, "child"):
             self.innermost = self.innermost.child
@@ -36,7 +37,7 @@ class Solver:
             return working_graph(self.sampler.name)
         if not isinstance(self.sampler, dimod.Structured):
             return None
-        return WorkingGraph(self.sampler.nodelist, self.sampler.edgelist, self.sampler.properties.get("topology"))
+        return WorkingGraph(self.sampler.nodelist, self.sampler.edgelist, self._topology)
 
     def seconds(self, n_qubits: int, n_reads: int) -> float:
         """The chip time that one call will be billed; zero for plain software."""

@@ -34,7 +34,7 @@ def _expand(source: Path, table: pd.DataFrame, part: str) -> list[str]:
     names = list(table.columns)
     if part not in names and ":" in part:
         first, last = (
-            names.index(columns.find_column(source, table, end.strip() or "?")) for end in part.split(":", 1)
+            names.index(str(columns.find_column(source, table, end.strip() or "?"))) for end in part.split(":", 1)
         )
         if last < first:
             raise InputError(f"{source}: in the range {part!r}, the first column comes after the last.")

@@ -65,7 +65,7 @@ class Estimator(BaseEstimator, ABC):
         digest = hashlib.sha256(json.dumps([__version__, self._settings()], default=_plain).encode())
         for array in data:
             digest.update(repr(np.shape(array)).encode())
-            digest.update(np.ascontiguousarray(array))
+            digest.update(np.ascontiguousarray(array).data)
         checkpoint = Checkpoint(Path(folder), digest.hexdigest())
         start = checkpoint.within("start")
         if saved := start.load():

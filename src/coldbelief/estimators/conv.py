@@ -172,7 +172,7 @@ class ConvDBNClassifier(StackClassifier):
     ) -> None:
         rng = stream(seed, "start")
         n_images = len(images) + len(unlabelled)
-        chosen = np.resize(rng.permutation(n_images), min(_PRETRAINING_CROPS, 8 * n_images))
+        chosen = np.resize(rng.permutation(n_images), min(_PRETRAINING_CROPS, 8 * n_images)).tolist()
         sample = (images[index] if index < len(images) else unlabelled[index - len(images)] for index in chosen)
         views = np.concatenate([random_views([pixels], self.network_.crop, self.augment, rng) for pixels in sample])
         self.network_.initialise(views, rng)
@@ -189,7 +189,7 @@ class ConvDBNClassifier(StackClassifier):
         assert self._first_layer
         images, rng = ImageStore.of(X, self.image_format_), stream(0, "held-out patches")
         views = random_views(
-            [images[row] for row in rng.integers(len(images), size=128)], self.network_.crop, False, rng
+            [images[row] for row in rng.integers(len(images), size=128).tolist()], self.network_.crop, False, rng
         )
         patches = random_patches(next(self.network_.conv_layers()), self.network_.standardise(views), 4096, rng)
         return self._first_layer.model, self._first_layer.whitening.apply(patches)

@@ -196,11 +196,11 @@ class Machine(Estimator):
         check_is_fitted(self)
         arrays = [np.asarray(getattr(self, name)) for name in self._PARAMETERS]
         dtype = np.float32 if arrays[0].dtype == np.float32 else np.float64
-        return self._model_of(tuple(torch.from_numpy(np.require(array, dtype, "CW")) for array in arrays))
+        return self._model_of(tuple(torch.from_numpy(np.require(array, dtype, ["C", "W"])) for array in arrays))
 
     def _snapshot(self) -> "_Snapshot":
         """The same model with what has been worked out for it, for as long as the public arrays stay the same."""
-        kept = getattr(self, "_kept", None)
+        kept: _Snapshot | None = getattr(self, "_kept", None)
         if kept is None or not all(
             map(np.array_equal, kept.arrays, (getattr(self, name) for name in self._PARAMETERS))
         ):
@@ -214,7 +214,6 @@ class Machine(Estimator):
         self.random_state_ = check_random_state(self.random_state)
         self._seed = int(self.random_state_.randint(2**31 - 1))
         self._generator = stream(self._seed, "draws")
-        self._kept = None
 
     def _random(self) -> np.random.Generator:
         if not hasattr(self, "_generator"):
@@ -282,7 +281,8 @@ class Machine(Estimator):
 
     def _restore(self, tensors: Tensors, fitted: dict[str, Any]) -> None:
         arrays = {name: tensor.numpy() for name, tensor in unnest(tensors, "fitted").items() if name in self._ARRAYS}
-        vars(self).update(arrays, **{name: fitted[name] for name in self._VALUES if name in fitted})
+        for name, value in (arrays | {name: fitted[name] for name in self._VALUES if name in fitted}).items():
+            setattr(self, name, value)
         self._training_state = unnest(tensors, "training")
         self._snapshot()
 

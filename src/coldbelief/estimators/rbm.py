@@ -201,8 +201,9 @@ class RBM(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Machine):
         if self.n_components * X.shape[1] > MAX_WEIGHTS:
             raise InputError(f"{self.n_components} x {X.shape[1]} weights are over the limit of {MAX_WEIGHTS:,}.")
         self.visible_ = self.visible if self.visible != "auto" else "binary" if holds_probabilities(X) else "gaussian"
-        for stale in ("mean_", "scale_"):
-            vars(self).pop(stale, None)
+        if hasattr(self, "scale_"):
+            delattr(self, "mean_")
+            delattr(self, "scale_")
         if self._is_gaussian and self.standardise:
             self.mean_, self.scale_ = (each.numpy() for each in mean_and_scale(ArrayRows(X, Tensor.double)))
         kind = GaussianRBM if self._is_gaussian else BinaryRBM

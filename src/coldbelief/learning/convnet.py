@@ -39,8 +39,8 @@ class ConvLayer(nn.Module):
     def forward(self, maps: Tensor, training: bool = False, tracks: bool = False) -> Tensor:
         maps = self.respond(maps)
         training = training and maps[:, 0].numel() > 1
-        statistics = (None, None) if training and not tracks else (self.mean, self.variance)
-        return functional.batch_norm(maps, *statistics, self.gain, self.shift, training, _STATISTICS_RATE).relu_()
+        mean, variance = (None, None) if training and not tracks else (self.mean, self.variance)
+        return functional.batch_norm(maps, mean, variance, self.gain, self.shift, training, _STATISTICS_RATE).relu_()
 
     @torch.no_grad()
     def set_filters(self, filters: Tensor) -> None:

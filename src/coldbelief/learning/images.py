@@ -114,7 +114,7 @@ class ImageStore:
         with reproducible_threads():
             formatted = parallel_map(lambda index: image_format.apply(images[index], index), range(len(images)))
             for pixels in track("Reading images", formatted, len(images)):
-                digest = hashlib.sha256(pixels).digest()[:8]
+                digest = hashlib.sha256(pixels.data).digest()[:8]
                 self._entries.append(_Entry(self._spool.file.tell(), pixels.shape, pixels.dtype, digest))
                 self._spool.file.write(pixels.data)
 

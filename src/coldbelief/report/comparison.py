@@ -4,6 +4,7 @@ import dwave.graphs
 import matplotlib
 import numpy as np
 import pandas as pd
+from matplotlib.artist import Artist
 from matplotlib.collections import LineCollection
 from matplotlib.figure import Figure
 
@@ -25,7 +26,7 @@ def curves(trials: pd.DataFrame) -> Figure:
     """Samplers that use no chip have no place on its axis, and stand there as levels at their final value."""
     figure = Figure((11, 8))
     panels = figure.subplots(len(_ROWS), len(_COLUMNS), sharex="col", sharey="row")
-    handles = {}
+    handles: dict[str, Artist] = {}
     for number, (name, own) in enumerate(trials.groupby("sampler", sort=False)):
         colour, by_length = GREY if name == "none" else COLOURS[number % len(COLOURS)], own.groupby("updates")
         for row, measure in zip(panels, _ROWS, strict=True):

@@ -156,10 +156,13 @@ class _Study:
         if model.pretraining_:
             # The median leaves out compilation, and holds for a run that resumed part-way.
             steps = [
-                np.median(np.diff(times)) for task, times in ticks.items() if task.startswith("Pre-") and len(times) > 1
+                float(np.median(np.diff(times)))
+                for task, times in ticks.items()
+                if task.startswith("Pre-") and len(times) > 1
             ]
             histories = [layer["history"] for layer in model.pretraining_]
-            result |= _judge_layer(*model._first_machine(test), sampler, seed)
+            machine, held_out = model._first_machine(test)
+            result |= _judge_layer(machine, held_out, sampler, seed)
             result["wall_seconds"] = n_updates * float(np.mean(steps or [np.nan])) * len(histories)
             if isinstance(sampler, Annealer):
                 result["chip_seconds"] = sum(sum(history["chip_seconds"]) for history in histories)

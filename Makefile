@@ -1,0 +1,28 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt --editable
+
+.PHONY: demo test lint
+
+demo: .venv/installed
+	$(BIN)/coldbelief demo --out demo-run/$$(date +%Y%m%d-%H%M%S)
+
+test: .venv/installed-extras
+	$(BIN)/pytest
+
+lint: .venv/installed-extras
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+$(BIN)/pip:
+	$(PYTHON) -m venv .venv
+
+.venv/installed: pyproject.toml constraints.txt | $(BIN)/pip
+	$(INSTALL) .
+	touch $@
+
+.venv/installed-extras: pyproject.toml constraints.txt | $(BIN)/pip
+	$(INSTALL) ".[dwave,dev]"
+	touch $@ .venv/installed

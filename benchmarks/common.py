@@ -1,0 +1,47 @@
+"""Timing and data for the benchmarks. OMP_NUM_THREADS sets the threads of coldbelief and of every peer."""
+
+import itertools
+import time
+
+import numpy as np
+
+from coldbelief.data.mnist import read_mnist
+
+
+def race(contestants, rounds=5):
+    """Each one's best time in seconds. They take turns, after a first call that is not counted."""
+    times = {name: [] for name in contestants}
+    for _ in range(rounds + 1):
+        for name, run in contestants.items():
+            times[name].append(timed(run)[0])
+    return {name: min(seconds[1:]) for name, seconds in times.items()}
+
+
+def timed(run, *arguments):
+    started = time.perf_counter()
+    result = run(*arguments)
+    return time.perf_counter() - started, result
+
+
+def report(title, seconds):
+    ours = seconds.pop("coldbelief")
+    fastest = min(seconds, key=seconds.get)
+    peers = ", ".join(f"{name} {1e3 * value:.3g} ms" for name, value in seconds.items())
+    print(f"{title}: {seconds[fastest] / ours:.1f}x {fastest} (coldbelief {1e3 * ours:.3g} ms, {peers})", flush=True)
+
+
+def mnist(folder, form):
+    """Training and test sets, each ``(X, y)``: "grey", "binarised" once at random, or the paper's "6x6"."""
+    rng, sets = np.random.default_rng(0), []
+    for images, labels in read_mnist(folder).values():
+        X = images / np.float32(255)
+        if form == "6x6":
+            X = X[:, 2:26, 2:26].reshape(-1, 6, 4, 6, 4).mean(axis=(2, 4))
+        X = X.reshape(len(X), -1)
+        sets.append(((rng.random(X.shape, np.float32) < X).astype(np.float32) if form == "binarised" else X, labels))
+    return sets
+
+
+def bars_and_stripes():
+    lines = np.array(list(itertools.product([0, 1], repeat=6)), np.float32)
+    return np.unique(np.r_[np.repeat(lines, 6, axis=1), np.tile(lines, 6)], axis=0)
