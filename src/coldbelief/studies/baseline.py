@@ -1,6 +1,7 @@
 """The plain model that stands beside every result: logistic regression on simple features."""
 
 import warnings
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
 
@@ -13,7 +14,6 @@ from threadpoolctl import threadpool_limits
 from coldbelief.learning.calibration import calibrate
 
 MAX_ROWS = 20_000
-_INVERSE_PENALTIES = (0.001, 0.01, 0.1, 1.0)
 
 
 @dataclass(frozen=True)
@@ -24,14 +24,21 @@ class LinearBaseline:
     bias: np.ndarray
 
     @classmethod
-    def fit(cls, features: np.ndarray, labels: np.ndarray, held: np.ndarray, held_labels: np.ndarray) -> Self:
+    def fit(
+        cls,
+        features: np.ndarray,
+        labels: np.ndarray,
+        held: np.ndarray,
+        held_labels: np.ndarray,
+        inverse_penalties: Sequence[float],
+    ) -> Self:
         """Standardised, with the penalty chosen and the probabilities calibrated on the validation rows."""
         mean, spread = features.mean(axis=0), features.std(axis=0)
         spread += 0.1 * spread.mean() + 1e-12  # so that a nearly empty bin is not blown up
         standardised, candidates = (features - mean) / spread, []
         regression = LogisticRegression(max_iter=200, warm_start=True)
         with threadpool_limits(1), warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
-            for inverse_penalty in _INVERSE_PENALTIES:
+            for inverse_penalty in inverse_penalties:
                 regression.set_params(C=inverse_penalty).fit(standardised, labels)
                 weights, bias = regression.coef_.astype(float) / spread, regression.intercept_.astype(float)
                 if len(weights) == 1:

@@ -49,5 +49,5 @@ def fit_split(
     codes = np.searchsorted(model.classes_, labels)
     sample = sample_with_every_class(train, codes, MAX_ROWS, np.random.default_rng(seed))
     features, held_features = (inputs.baseline_features(rows, model) for rows in (sample, held))
-    baseline = LinearBaseline.fit(features, codes[sample], held_features, codes[held])
+    baseline = LinearBaseline.fit(features, codes[sample], held_features, codes[held], inputs.baseline_penalties)
     return Fitted(model, baseline, inputs.digests[split.part != "test"])

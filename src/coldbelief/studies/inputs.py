@@ -22,6 +22,8 @@ class ImageInputs:
     """Making one decodes every image, so a bad file is found before any training."""
 
     unit = "image"
+    # Histograms are always the same kind of feature, and a choice on few validation groups only weakens them.
+    baseline_penalties = (0.1,)
 
     def __init__(self, images: Any, image_format: ImageFormat) -> None:
         self._store = ImageStore(images, image_format)
@@ -49,6 +51,7 @@ class ImageInputs:
 
 class FeatureInputs:
     unit = "row"
+    baseline_penalties = (0.001, 0.01, 0.1, 1.0)
     baseline_name = "logistic_regression"
 
     def __init__(self, features: pd.DataFrame) -> None:
