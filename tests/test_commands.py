@@ -8,6 +8,7 @@ import filelock
 import numpy as np
 import pandas as pd
 import pytest
+from PIL import Image
 from sklearn.datasets import load_iris
 
 from coldbelief import load
@@ -59,9 +60,19 @@ def test_a_run_folder_is_complete_and_consistent(run):
 def test_test_images_have_no_part_in_the_model(run, cli, own_tissue, tmp_path):
     table = pd.read_csv(run / "predictions.csv")
     for path in table["path"][table["split"] == "test"]:
-        shutil.copy(own_tissue.parent / table["path"][table["split"] == "train"].iloc[0], own_tissue.parent / path)
+        Image.fromarray(255 - read_image(own_tissue.parent / path)).save(own_tissue.parent / path)
     cli("train", own_tissue, "--out", tmp_path / "run", *QUICK)
     assert (tmp_path / "run" / "model.safetensors").read_bytes() == (run / "model.safetensors").read_bytes()
+
+
+def test_copies_of_training_images_are_not_scored_and_shared_names_are_pointed_out(run, cli, own_tissue, tmp_path):
+    table = pd.read_csv(run / "predictions.csv").set_index("split")["path"]
+    shutil.copy(own_tissue.parent / table["train"].iloc[0], own_tissue.parent / table["test"].iloc[0])
+    assert "Left out 1 images" in cli("train", own_tissue, "--out", tmp_path / "run", *CLASSICAL)
+    assert metrics_of(tmp_path / "run")["test"]["n"] == 23
+    for path in own_tissue.parent.rglob("*.png"):
+        Image.fromarray(read_image(path)[::-1]).save(path)
+    assert "18 scored groups have the names" in cli("evaluate", run, own_tissue, "--out", tmp_path / "flipped")
 
 
 def test_a_new_process_predicts_the_same_and_a_bad_file_costs_one_row(run, own_tissue, tmp_path):
@@ -183,6 +194,10 @@ def test_a_feature_table_trains_a_dense_stack_that_finds_its_columns_by_name(cli
     cli("predict", tmp_path / "run", tmp_path / "reordered.csv", "--out", tmp_path / "out.csv")
     tables = [pd.read_csv(tmp_path / name).filter(like="p_") for name in ("out.csv", "run/predictions.csv")]
     pd.testing.assert_frame_equal(*tables)
+    (tmp_path / "gap.csv").write_text(iris.read_text().replace("5.1,", ",", 1))
+    assert "gap.csv[0] has no number" in cli(
+        "predict", tmp_path / "run", tmp_path / "gap.csv", "--out", tmp_path / "out.csv", status=1
+    )
     cli("evaluate", tmp_path / "run", iris, "--out", tmp_path / "again")
     assert 30 < metrics_of(tmp_path / "again")["test"]["n"] <= metrics_of(tmp_path / "run")["test"]["n"]
 

@@ -64,6 +64,11 @@ def test_a_workbook_reads_like_the_csv(read, tmp_path):
         pd.DataFrame({"Notes": ["read me"]}).to_excel(book, sheet_name="About")
         pd.read_csv(tmp_path / "table.csv", dtype={"patient": str}).to_excel(book, startrow=2)
     pd.testing.assert_frame_equal(read_dataset(tmp_path / "table.xlsx", Columns()).rows, expected)
+    with pd.ExcelWriter(tmp_path / "table.xlsx") as book:
+        expected.to_excel(book, sheet_name="Site A")
+        expected.to_excel(book, sheet_name="Site B")
+    with pytest.raises(InputError, match="several sheets"):
+        read_dataset(tmp_path / "table.xlsx", Columns())
 
 
 @pytest.mark.parametrize(
@@ -81,6 +86,7 @@ def test_a_workbook_reads_like_the_csv(read, tmp_path):
         (CLEAN.replace("fold", "case"), "ambiguous: 'patient', 'case'.*--group"),
         (CLEAN.replace("fold", "Label"), "more than one 'label'"),
         (CLEAN.replace("10x", "10x,extra"), "line 3.*more cells"),
+        ('label,a,note\nx,1,"big\ny,2,ok\n', "never closed"),
         ("label,a\nx,1\ny,\n", "line 3: 'a'.*missing"),
         ("label,a\nx,1\ny,inf\n", "line 3: 'a'.*not a number"),
         ("label;a\nx;1,234\ny;2\n", "line 2.*decimal comma or a thousands mark"),
@@ -89,6 +95,25 @@ def test_a_workbook_reads_like_the_csv(read, tmp_path):
 def test_bad_tables_name_the_file_and_the_cause(read, content, message):
     with pytest.raises(InputError, match=f"table.csv.*{message}"):
         read(content)
+
+
+def test_utf8_is_never_mistaken(read):
+    assert list(read("label,a\n≥5 years,1\nβ,2\n").rows["label"]) == ["≥5 years", "β"]
+
+
+def test_row_counts_and_identifiers_are_not_features(read):
+    rows = "".join(f"{row},{row * 7},{row % 2},{row % 3},x\n" for row in range(1, 9))
+    assert list(read("X,scan_id,lipid,size,label\n" + rows).inputs) == ["lipid", "size"]
+
+
+def test_folders_within_classes_are_groups_and_a_stray_split_is_refused(tmp_path):
+    for number in range(12):
+        (folder := tmp_path / "ab"[number % 2] / f"P{number % 6}").mkdir(parents=True, exist_ok=True)
+        Image.new("L", (2, 2)).save(folder / f"{number}.png")
+    assert read_dataset(tmp_path, Columns()).rows["group"].nunique() == 6
+    (tmp_path / "a").rename(tmp_path / "train")
+    with pytest.raises(InputError, match="'b' is not train, val or test"):
+        read_dataset(tmp_path, Columns())
 
 
 def test_the_group_can_be_chosen_or_turned_off(read):

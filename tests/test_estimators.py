@@ -76,6 +76,8 @@ def test_an_image_gives_one_answer_in_any_form_and_company(tmp_path):
         (images[:3] * np.uint16(257)).astype(">u2"),
     ):
         np.testing.assert_allclose(model.predict_proba(form), together, atol=2e-3)
+    twelve_bit = np.rint(images[:3] * (4095 / 255)).astype(np.uint16)
+    np.testing.assert_allclose(model.predict_proba(twelve_bit), together, atol=2e-3)
     with pytest.raises(InputError, match="Image 0 reaches 255"):
         model.predict(images.astype(float))
     with pytest.raises(InputError, match="Image 1 contains NaN"):

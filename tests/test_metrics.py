@@ -57,7 +57,18 @@ def test_differences_are_paired_and_absent_classes_have_no_score(rng):
 
 
 @pytest.mark.parametrize(
-    "classes", [("cancer", "normal"), ("tumour", "Benign"), ("1", "0"), ("nodule", "non-nodule"), ("yes", "no")]
+    "classes",
+    [
+        ("cancer", "normal"),
+        ("tumour", "Benign"),
+        ("1", "0"),
+        ("nodule", "non-nodule"),
+        ("yes", "no"),
+        ("abnormal", "normal"),
+        ("Non-small cell", "Normal"),
+        ("lung_aca", "lung_n"),
+        ("High", "Low"),
+    ],
 )
 def test_the_positive_class_is_the_disease(classes):
     assert positive_class(sorted(classes), None) == classes[0]

@@ -1,6 +1,7 @@
 """Copies of one logical graph laid on a chip: programming them, and reading them back."""
 
-from typing import NamedTuple
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import dimod
 import numpy as np
@@ -33,6 +34,7 @@ class Layout:
         if len(set(positions.tolist()) & set(range(len(graph.labels)))) < len(positions) or not self.lengths.all():
             raise ValueError("chains overlap, are empty or use a qubit that the chip lacks")
         self.labels = [graph.labels[position] for position in positions]
+        self._last_columns = self.labels, np.arange(len(positions))
         self._chain = np.repeat(np.arange(len(self.lengths)), self.lengths)
         self._spin = self._chain % self.n_spins
         self._members = sparse.csr_array((np.ones(len(positions), np.int16), (self._chain, np.arange(len(positions)))))
@@ -97,10 +99,28 @@ class Layout:
         return Program(biases * scale * gauge, couplings * (gauge[self.first] * gauge[self.second]), gauge)
 
     def as_bqm(self, program: Program) -> dimod.BinaryQuadraticModel:
-        edges = self.first, self.second, program.couplings
-        return dimod.BinaryQuadraticModel.from_numpy_vectors(
-            program.biases, edges, 0.0, dimod.SPIN, variable_order=self.labels
-        )
+        order, first, second = self._sorted_couplers
+        edges = first, second, program.couplings[order]
+        bqm = dimod.BinaryQuadraticModel.from_numpy_vectors(program.biases, edges, 0.0, dimod.SPIN)
+        # Relabelling from positions to qubit numbers, which overlap, would take a third of the chip's own time.
+        bqm.variables._clear()
+        bqm.variables._extend(self.labels)
+        return bqm
+
+    @cached_property
+    def _sorted_couplers(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """In this order, dimod only ever appends to a qubit's neighbours."""
+        low, high = np.sort([self.first, self.second], axis=0)
+        order = np.lexsort([high, low])
+        return order, low[order], high[order]
+
+    def columns_in(self, labels: list[Any]) -> np.ndarray:
+        """Where each qubit is among an answer's labels, which are usually those of the last answer."""
+        last = self._last_columns
+        if labels != last[0]:
+            column = {label: index for index, label in enumerate(labels)}
+            self._last_columns = last = labels, np.array([column[label] for label in self.labels])
+        return last[1]
 
     def read_out(self, spins: np.ndarray, gauge: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, float]:
         """Logical bits of shape (reads x copies, spins), and the share of broken chains.

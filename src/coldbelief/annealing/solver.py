@@ -76,12 +76,11 @@ class Solver:
 
     def spins(self, answer: dimod.SampleSet, layout: Layout) -> np.ndarray:
         """One row for each read, with columns in the layout's order."""
-        spins, labels = answer.record.sample, list(answer.variables)
-        if labels != layout.labels:
-            column = {label: index for index, label in enumerate(labels)}
-            if not column.keys() >= set(layout.labels):
-                raise ChipError(f"{self.name} answered without a value for every qubit that it was given.")
-            spins = spins[:, [column[label] for label in layout.labels]]
+        record = answer.record
+        try:
+            spins = record.sample.take(layout.columns_in(list(answer.variables)), axis=1)
+        except KeyError as error:
+            raise ChipError(f"{self.name} answered without a value for qubit {error}.") from None
         if not len(spins):
             raise ChipError(f"{self.name} answered with no reads.")
-        return np.repeat((spins > 0).view(np.int8) * np.int8(2) - np.int8(1), answer.record.num_occurrences, axis=0)
+        return np.repeat((spins > 0).view(np.int8) * np.int8(2) - np.int8(1), record.num_occurrences, axis=0)

@@ -64,19 +64,15 @@ def _progress() -> Iterator[None]:
 
 def summarise(metrics: dict[str, Any], out: Path) -> None:
     for name, scores in {"Test": metrics["test"], **metrics["baselines"]}.items():
-        low, high = scores["intervals"]["accuracy"]
+        ends = scores["intervals"]["accuracy"]
+        interval = " (95% interval {:.1%} to {:.1%})".format(*ends) if ends else ""
         auc = "" if scores["auc"] is None else f", AUC {scores['auc']:.3f}"
         title = name if name == "Test" else f"Baseline ({name.replace('_', ' ')})"
-        typer.echo(f"{title}: accuracy {scores['accuracy']:.1%} (95% interval {low:.1%} to {high:.1%}){auc}")
-    split = metrics["split"]
-    if not split["grouped_by"]:
-        typer.echo(
-            f"No groups were given: if several {split['row']}s come from one patient, these figures are too good."
-        )
-    if "seen" in split["sizes"]:
-        typer.echo(
-            f"Left out {split['sizes']['seen']['rows']} {split['row']}s that the model had seen, or whose group it had."
-        )
+        typer.echo(f"{title}: accuracy {scores['accuracy']:.1%}{interval}{auc}")
+    if metrics["positive"]:
+        typer.echo(f"Positive class: {metrics['positive']}")
+    for caution in metrics["cautions"]:
+        typer.echo(caution)
     for chip in sorted({layer["chip"] for layer in metrics["pretraining"] if "chip" in layer}):
         typer.echo(f"Pre-trained on the chip: {chip}")
     if metrics["chip_contributed"] is False:

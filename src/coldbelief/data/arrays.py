@@ -15,7 +15,7 @@ from typing import IO, Any, Literal
 import numpy as np
 import pandas as pd
 
-from coldbelief.data.columns import listed
+from coldbelief.data.columns import listed, names_a_group
 from coldbelief.data.images import MAX_PIXELS
 from coldbelief.errors import InputError
 
@@ -102,6 +102,6 @@ class ArchivedImages:
                         raise InputError(
                             f"{self.path}: {name!r} is a pickle, which is never loaded. Save it with astype(str)."
                         )
-                    elif name in ("label", "group", "fold"):
+                    elif name in ("label", "fold", "split", "magnification") or names_a_group(name):
                         raise InputError(f"{self.path} has {len(self)} images, but {name!r} has shape {shape}.")
         return pd.DataFrame(columns, pd.RangeIndex(len(self), name="image"), dtype=object)

@@ -20,8 +20,8 @@ SPLIT_NAMES = {
 }
 
 _PERSON = "(patient|case|subject|participant)"
-_IDENTIFIER = "(id|identifier|uid|uuid|no|nr|num|number|code|barcode|name)"
-_GROUP_NAME = re.compile(f"group(id)?|(id)?{_PERSON}s?|.*{_PERSON}(submitter)?{_IDENTIFIER}")
+_IDENTIFIER = "(id|identifier|uid|uuid|no|nr|num|number|code|barcode|name|key)"
+_GROUP_NAME = re.compile(f"group(id)?|pid|ptid|mrn|(id)?{_PERSON}s?|.*{_PERSON}(submitter)?{_IDENTIFIER}")
 
 
 def find_column(source: Path, table: pd.DataFrame, asked: str | None, usual: Sequence[str] = ()) -> str | None:
@@ -39,8 +39,12 @@ def find_column(source: Path, table: pd.DataFrame, asked: str | None, usual: Seq
     return None
 
 
+def names_a_group(name: str) -> bool:
+    return bool(_GROUP_NAME.fullmatch(plain(name)))
+
+
 def group_like(table: pd.DataFrame) -> list[str]:
-    return [column for column in table.columns if _GROUP_NAME.fullmatch(plain(column))]
+    return [column for column in table.columns if names_a_group(column)]
 
 
 def find_group_column(source: Path, table: pd.DataFrame, asked: str | None) -> str | None:

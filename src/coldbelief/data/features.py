@@ -8,10 +8,9 @@ import numpy as np
 import pandas as pd
 
 from coldbelief.data import columns
-from coldbelief.data.tables import plain
 from coldbelief.errors import InputError
 
-_ROW_NAMES = re.compile(r"(sample|row|image|slide|record)?id|index|row|unnamed\d*")
+_ROW_NAMES = re.compile(r"(?i:(^|[\W_])(p?id|mrn|key|fold)$|^(sampleid|index|row|unnamed.*)$)|[a-z]I[Dd]$")
 _MAYBE_THOUSANDS = r"[-+]?[1-9]\d{0,2},\d{3}"
 
 
@@ -19,7 +18,7 @@ def choose_features(source: Path, table: pd.DataFrame, asked: str | None, reserv
     """The columns that ``asked`` lists; by default, all that have no other role and do not name rows."""
     if asked is None:
         skipped = {*reserved, *columns.group_like(table)}
-        chosen = [name for name in table.columns if name not in skipped and not _ROW_NAMES.fullmatch(plain(name))]
+        chosen = [name for name in table.columns if name not in skipped and not _names_rows(table[name])]
     else:
         parts = [asked] if asked in table.columns else asked.split(",")
         chosen = [name for part in parts for name in _expand(source, table, part.strip()) if name not in reserved]
@@ -28,6 +27,15 @@ def choose_features(source: Path, table: pd.DataFrame, asked: str | None, reserv
             f"{source} has no 'path' column and no columns of features. It has: {columns.listed(table.columns)}."
         )
     return list(dict.fromkeys(chosen))
+
+
+def _names_rows(cells: pd.Series) -> bool:
+    """An identifier or a row count. In a table that is sorted by class, either would give the label away."""
+    if _ROW_NAMES.search(str(cells.name)):
+        return True
+    first = cells.iloc[0]
+    counted = (cell == str(number) for number, cell in enumerate(cells, int(first))) if first.isdecimal() else [False]
+    return len(cells) > 5 and all(counted)
 
 
 def _expand(source: Path, table: pd.DataFrame, part: str) -> list[str]:
@@ -43,14 +51,16 @@ def _expand(source: Path, table: pd.DataFrame, part: str) -> list[str]:
     return matches or [str(columns.find_column(source, table, part or "?"))]
 
 
-def read_numbers(source: Path, table: pd.DataFrame, names: list[str], hint: str = "") -> pd.DataFrame:
+def read_numbers(
+    source: Path, table: pd.DataFrame, names: list[str], hint: str = "", *, tolerant: bool = False
+) -> pd.DataFrame:
     """Finite numbers, with a decimal point or a decimal comma, but not a comma that may mark thousands."""
     cells = table[[columns.find_column(source, table, name) for name in names]]
     try:
         numbers = cells.to_numpy().astype(float)
     except ValueError:
         numbers = np.transpose([_parse(source, cells[name]) for name in cells])
-    for column in np.flatnonzero(~np.isfinite(numbers).all(axis=0)):
+    for column in () if tolerant else np.flatnonzero(~np.isfinite(numbers).all(axis=0)):
         bad = columns.filled(source, cells.iloc[:, column])
         columns.refuse_rows(
             source, bad, pd.Series(~np.isfinite(numbers[:, column]), bad.index), f"is not a number{hint}"

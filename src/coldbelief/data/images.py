@@ -1,6 +1,7 @@
 """Image files, decoded one at a time."""
 
 import os
+from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -8,6 +9,7 @@ import numpy as np
 from PIL import Image, ImageOps
 
 from coldbelief.errors import InputError
+from coldbelief.progress import log
 
 MAX_PIXELS = 64_000_000
 # Pillow knows many more, some by running other programs.
@@ -15,6 +17,7 @@ _FORMATS = ("JPEG", "PNG", "TIFF", "BMP", "WEBP", "GIF", "PPM", "JPEG2000")
 SUFFIXES = frozenset(
     {".jpg", ".jpeg", ".jfif", ".png", ".tif", ".tiff", ".bmp", ".webp", ".gif", ".pgm", ".ppm", ".jp2"}
 )
+_NOT_IMAGES = frozenset({".csv", ".tsv", ".xlsx", ".txt", ".md", ".json", ".db", ".ini"})
 
 
 def read_image(path: Path) -> np.ndarray:
@@ -69,10 +72,14 @@ def is_hidden(name: str) -> bool:
 
 def find_images(folder: Path) -> list[Path]:
     """Every image below a folder, in a fixed order. Links are followed, except back into themselves."""
-    found = []
+    found: list[Path] = []
     for parent, folders, files in os.walk(folder, followlinks=True):
         real = Path(parent).resolve()
         visible = (name for name in folders if not is_hidden(name))
         folders[:] = [name for name in visible if not real.is_relative_to((real / name).resolve())]
-        found += [Path(parent, name) for name in files if not is_hidden(name) and Path(name).suffix.lower() in SUFFIXES]
-    return sorted(found)
+        found += [Path(parent, name) for name in files if not is_hidden(name)]
+    others = Counter(path.suffix.lower() for path in found if path.suffix.lower() not in SUFFIXES | _NOT_IMAGES)
+    if others:
+        counts = ", ".join(f"{count} {suffix or 'without an ending'}" for suffix, count in others.most_common(6))
+        log.warning("Skipped files in %s that are not in a supported image format: %s.", folder, counts)
+    return sorted(path for path in found if path.suffix.lower() in SUFFIXES)

@@ -16,6 +16,7 @@ from coldbelief.data.folders import folder_table
 from coldbelief.data.images import ImageFiles, find_images
 from coldbelief.data.mnist import idx_files, mnist_dataset
 from coldbelief.errors import InputError
+from coldbelief.progress import log
 
 _NO_PATHS = (
     ". With no 'path' column, this is read as a table of features: choose them with --features, or name the "
@@ -54,20 +55,21 @@ def read_dataset(source: Path, asked: Columns, feature_names: Sequence[str] | No
     rows, grouped_by, used = _describe_rows(source, table, paths, asked)
     if inputs is None:
         names = list(feature_names or choose_features(source, table, asked.features, used))
+        log.info("Features: %s", columns.listed(names))
         hint = "" if feature_names or asked.features else _NO_PATHS
         inputs = read_numbers(source, table, names, hint)
     return Dataset(source, inputs, rows, grouped_by)
 
 
 def read_feature_rows(source: Path, feature_names: Sequence[str]) -> tuple[list[str], pd.DataFrame]:
-    """The names and features of the rows of a table or an MNIST folder."""
+    """The names and features of the rows of a table or an MNIST folder. A cell that is no number is NaN."""
     if source.is_dir():
         data = mnist_dataset(source)
         return list(data.rows["path"]), data.inputs
     if source.suffix.lower() not in tables.SUFFIXES:
         raise InputError(f"This model takes a table of features, and {source} is not a CSV, TSV or XLSX file.")
     table = tables.read_table(source, feature_names)
-    return list(_row_names(source, table)), read_numbers(source, table, list(feature_names))
+    return list(_row_names(source, table)), read_numbers(source, table, list(feature_names), tolerant=True)
 
 
 def _row_names(source: Path, table: pd.DataFrame) -> pd.Series:
@@ -128,7 +130,7 @@ def _describe_rows(
         grouped_by = f"the pattern {asked.group_pattern}"
     elif group := columns.find_group_column(source, table.drop(columns=label), asked.group):
         rows["group"] = columns.one_spelling(columns.filled(source, table[group]))
-        grouped_by = f"the column {group!r}"
+        grouped_by = "the folders within each class" if source.is_dir() else f"the column {group!r}"
         used.append(group)
     else:
         rows["group"] = paths

@@ -107,9 +107,12 @@ def with_few_labels(data: Dataset, split: Split, n_groups: int, seed: int) -> Sp
     groups, rng = data.rows["group"], np.random.default_rng(seed)
     for _, members in groups[part == 3].groupby(data.rows["label"]):
         free = members[part[members.index] == 3].unique()
-        chosen, n_held = rng.permutation(np.asarray(free))[:n_groups], max(n_groups // 5, 1)
+        chosen = rng.permutation(np.asarray(free))[:n_groups]
+        n_held = max(len(chosen) // 5, 1)
         part[groups.isin(chosen[:-n_held])], part[groups.isin(chosen[-n_held:])] = 0, 1
-    description = f"{split.description.split(', and an eighth')[0]}; only {n_groups} groups a class keep their labels"
+    description = (
+        f"{split.description.split(', and an eighth')[0]}; at most {n_groups} groups a class keep their labels"
+    )
     return _checked(data, replace(split, part=_PARTS[part], description=description))
 
 

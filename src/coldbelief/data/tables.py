@@ -9,8 +9,8 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-import charset_normalizer
 import pandas as pd
+from bs4.dammit import UnicodeDammit
 
 from coldbelief.errors import InputError
 
@@ -19,6 +19,8 @@ MAX_BYTES = 1_000_000_000
 _HEADER_WITHIN = 50
 
 Line = tuple[int, list[str]]
+Reading = Callable[[bool], Iterator[Line]]
+"""One way to read a file: a separator, or a sheet. Only the way that is chosen is read strictly."""
 
 
 def plain(name: str) -> str:
@@ -45,7 +47,11 @@ def read_table(path: Path, expected: Iterable[str]) -> pd.DataFrame:
         if not candidates:
             raise InputError(f"{path} is empty.")
         (_, _, minus_number), header, reading = max(candidates, key=lambda candidate: _rank(*candidate[0]))
-        lines = [(number, cells) for number, cells in reading() if number > -minus_number and any(cells)]
+        if path.suffix.lower() == ".xlsx" and any(
+            cells == header and other is not reading for _, cells, other in candidates
+        ):
+            raise InputError(f"{path} has several sheets with the same columns. Put their rows in one sheet.")
+        lines = [(number, cells) for number, cells in reading(True) if number > -minus_number and any(cells)]
     except (OSError, csv.Error, zipfile.BadZipFile, KeyError, SyntaxError) as error:
         raise InputError(f"{path} cannot be read as a table: {getattr(error, 'strerror', None) or error}.") from error
     return _frame(path, header, lines)
@@ -56,32 +62,37 @@ def _rank(named: bool, width: int, earliness: int) -> tuple[int, ...]:
     return (named, width > 1, earliness, width) if named else (named, width, earliness)
 
 
-def _first_lines(reading: Callable[[], Iterator[Line]]) -> list[Line]:
-    return list(islice((line for line in reading() if any(line[1])), _HEADER_WITHIN))
+def _first_lines(reading: Reading) -> list[Line]:
+    return list(islice((line for line in reading(False) if any(line[1])), _HEADER_WITHIN))
 
 
-def _separations(path: Path) -> list[Callable[[], Iterator[Line]]]:
-    decoded = charset_normalizer.from_path(path, cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=1.0).best()
-    if decoded is None:
-        raise InputError(f"{path} is not text that can be read. Save it as UTF-8.")
-    text = str(decoded)
+def _separations(path: Path) -> list[Reading]:
+    text = UnicodeDammit(path.read_bytes(), user_encodings=["utf-8", "windows-1252"]).unicode_markup or ""
 
-    def separated_by(separator: str) -> Callable[[], Iterator[Line]]:
-        def lines() -> Iterator[Line]:
+    def separated_by(separator: str) -> Reading:
+        def lines(strict: bool) -> Iterator[Line]:
             reader = csv.reader(io.StringIO(text, newline=""), delimiter=separator, skipinitialspace=True)
-            return ((reader.line_num, [cell.strip() for cell in cells]) for cells in reader)
+            for cells in reader:
+                if strict and any(_holds_a_row(cell, separator, len(cells)) for cell in cells if "\n" in cell):
+                    raise csv.Error(f"a quotation mark before line {reader.line_num} is never closed")
+                yield reader.line_num, [cell.strip() for cell in cells]
 
         return lines
 
     return [separated_by(separator) for separator in ",;\t|"]
 
 
-def _sheets(path: Path) -> list[Callable[[], Iterator[Line]]]:
+def _holds_a_row(cell: str, separator: str, width: int) -> bool:
+    """Whether a quoted cell of several lines has swallowed a line of the table."""
+    return any(line.count(separator) >= width - 1 for line in cell.splitlines()[1:])
+
+
+def _sheets(path: Path) -> list[Reading]:
     import openpyxl
 
-    def lines_of(sheet: Any) -> Callable[[], Iterator[Line]]:
+    def lines_of(sheet: Any) -> Reading:
         sheet.reset_dimensions()  # some programs record a wrong size, which would cut the table short
-        return lambda: (
+        return lambda strict: (
             (number, ["" if cell is None else str(cell).strip() for cell in cells])
             for number, cells in enumerate(sheet.iter_rows(values_only=True), 1)
         )
@@ -100,7 +111,9 @@ def _frame(path: Path, header: list[str], lines: list[Line]) -> pd.DataFrame:
         raise InputError(f"{path} has two columns named {repeated!r}.")
     for number, cells in lines:
         if any(cells[kept[-1] + 1 :]):
-            raise InputError(f"{path}, line {number}: there are more cells than the header has names.")
+            raise InputError(
+                f"{path}, line {number}: there are more cells than the header has names (in R, use row.names=FALSE)."
+            )
         cells += [""] * (len(header) - len(cells))
     rows = [[cells[index] for index in kept] for _, cells in lines]
     return pd.DataFrame(rows, [number for number, _ in lines], names, dtype=object)

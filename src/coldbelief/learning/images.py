@@ -20,7 +20,6 @@ from coldbelief.progress import track
 MAX_ASPECT = 32
 _SURVEYED = 64
 _LUMA = np.array([0.299, 0.587, 0.114], np.float32)
-_WHITE = {np.dtype(np.uint8): 255.0, np.dtype(np.uint16): 65535.0, np.dtype(bool): 1.0}
 
 
 @dataclass(frozen=True)
@@ -28,30 +27,37 @@ class ImageFormat:
     """What a model turns every image into: ``channels`` last, and a shorter side of ``size`` pixels.
 
     Bytes stay bytes. Other types become float32 with white at 1: for floats and signed integers, ``white``
-    is 255 if the training images looked like bytes, and otherwise 1.
+    is 255 if the training images looked like bytes, and otherwise 1. Sixteen-bit files often hold 12 bits, so
+    their ``deep_white`` is judged from the training images, or from each image if training had none.
     """
 
     size: int
     channels: int
     white: float = 1.0
+    deep_white: float | None = None
 
     @classmethod
     def survey(cls, images: Sequence[Any], size: int | None = None) -> Self:
         """From an even sample of the images. By default, large ones shrink up to fourfold."""
-        sides, channels, white = [], 1, 1.0
+        sides, deep_whites, channels, white = [], [], 1, 1.0
         for index in np.unique(np.linspace(0, len(images) - 1, _SURVEYED).astype(int)).tolist():
             image = _as_array(images[index], index)
             sides.append(min(image.shape[:2]))
             channels = max(channels, image.shape[2])
-            if image.dtype not in _WHITE and image.min() >= 0 and 1.5 < image.max() <= 255:
+            if image.dtype == np.uint16:
+                deep_whites.append(_deep_white(image))
+            elif image.dtype != np.uint8 and image.min() >= 0 and 1.5 < image.max() <= 255:
                 white = 255.0
         native = int(np.median(sides))
-        return cls(size or min(native, int(np.clip(native // 4, 160, 256))), channels, white)
+        return cls(
+            size or min(native, int(np.clip(native // 4, 160, 256))), channels, white, max(deep_whites, default=None)
+        )
 
     def apply(self, image: Any, index: int) -> np.ndarray:
         pixels = _as_array(image, index)
         if pixels.dtype != np.uint8:
-            pixels = pixels.astype(np.float32) / np.float32(_WHITE.get(pixels.dtype, self.white))
+            white = self.deep_white or _deep_white(pixels) if pixels.dtype == np.uint16 else self.white
+            pixels = pixels.astype(np.float32) / np.float32(1 if pixels.dtype == bool else white)
         if pixels.shape[2] > self.channels:
             grey = (pixels * _LUMA).sum(2, keepdims=True)
             pixels = grey.round().astype(np.uint8) if pixels.dtype == np.uint8 else grey
@@ -60,6 +66,10 @@ class ImageFormat:
             batch = torch.from_numpy(np.array(pixels, order="C"))[None].permute(0, 3, 1, 2)
             pixels = functional.interpolate(batch, shape, mode="bicubic", antialias=True)[0].permute(1, 2, 0).numpy()
         return np.array(np.broadcast_to(pixels, (*shape, self.channels)), order="C")
+
+
+def _deep_white(pixels: np.ndarray) -> float:
+    return 4095.0 if pixels.max() <= 4095 else 65535.0
 
 
 def _as_array(image: Any, index: int) -> np.ndarray:

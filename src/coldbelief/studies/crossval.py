@@ -15,7 +15,6 @@ from coldbelief.progress import track
 from coldbelief.samplers.names import opened
 from coldbelief.studies.fitting import Fitted, fit_split
 from coldbelief.studies.inputs import Inputs, inputs_for_training
-from coldbelief.studies.metrics import positive_class
 from coldbelief.studies.recipe import Recipe
 from coldbelief.studies.results import Result, assemble
 
@@ -49,7 +48,6 @@ def cross_validate(
     if n_jobs > 1 and recipe.names_chip and recipe.chosen_sampler.device.budget.seconds < math.inf:
         raise InputError("Separate processes cannot share a budget of chip time. Leave out --jobs.")
     check_trainable(data)
-    positive = positive_class(np.unique(data.rows["label"].to_numpy(str)).tolist(), recipe.positive)
     own = given_folds(data)
     if own is not None and n_folds not in (None, len(np.unique(own))):
         if not data.grouped_by:
@@ -70,9 +68,11 @@ def cross_validate(
         outcomes = list(track("Folds", joblib.Parallel(n_jobs, return_as="generator")(calls), len(jobs + extra)))
     final = outcomes.pop().fitted if refit else None
 
-    parts = [
-        data.rows.iloc[job.split.rows("test")].assign(split="test", fold=job.fold, repeat=job.repeat) for job in jobs
-    ]
+    parts = []
+    for job, outcome in zip(jobs, outcomes, strict=True):
+        test = job.split.rows("test")
+        part = np.where(outcome.fitted.has_seen(inputs, test), "seen", "test")
+        parts.append(data.rows.iloc[test].assign(split=part, fold=job.fold, repeat=job.repeat))
     rows = pd.concat(parts)
     order = np.lexsort([rows.index, rows["repeat"]])
     rows = rows.iloc[order] if n_repeats > 1 else rows.iloc[order].drop(columns="repeat")
@@ -84,11 +84,12 @@ def cross_validate(
         f"{len(jobs) // n_repeats} folds{' from the data' if own is not None else ''}"
         f"{f', repeated {n_repeats} times' if n_repeats > 1 else ''}, with {jobs[0].split.description}"
     )
+    fits = [outcome.fitted for outcome in outcomes]
     result = assemble(
-        "Cross-validation", data, inputs, rows, probabilities, baselines, [each.fitted.model for each in outcomes],
-        split=description, positive=positive, seed=recipe.seed,
-    )  # fmt: skip
-    right = rows.assign(right=result.probabilities.argmax(axis=1) == result.truth, repeat=rows.get("repeat", 0))
+        "Cross-validation", data, inputs, rows, probabilities, baselines, fits, split=description, seed=recipe.seed
+    )
+    scored = rows.assign(repeat=rows.get("repeat", 0))[rows["split"] == "test"]
+    right = scored.assign(right=result.probabilities.argmax(axis=1) == result.truth)
     result.metrics["folds"] = [
         {"repeat": repeat, "fold": fold, "accuracy": accuracy}
         for (repeat, fold), accuracy in right.groupby(["repeat", "fold"])["right"].mean().to_dict().items()
@@ -106,8 +107,8 @@ def _job(data: Dataset, recipe: Recipe, repeat: int, fold: int, test: np.ndarray
 def _run(data: Dataset, inputs: Inputs | None, recipe: Recipe, job: _Job) -> _Outcome:
     """Another process is sent paths and not pixels, and reads the inputs for itself."""
     inputs = inputs or inputs_for_training(data, recipe)
-    labels, test = data.rows["label"].to_numpy(str), job.split.rows("test")
-    fitted = fit_split(inputs, labels, job.split, recipe, recipe.seed + job.repeat, job.checkpoint)
+    test = job.split.rows("test")
+    fitted = fit_split(data, inputs, job.split, recipe, recipe.seed + job.repeat, job.checkpoint)
     if not len(test):
         return _Outcome(fitted, np.empty(0), {})
     return _Outcome(fitted, fitted.predict(inputs, test), fitted.predict_baselines(inputs, test))

@@ -1,5 +1,6 @@
 """Training on one split, and scoring a trained model on other data."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -8,7 +9,7 @@ from coldbelief.data.columns import listed, spelling_key
 from coldbelief.data.dataset import Dataset
 from coldbelief.data.splits import train_split, with_few_labels
 from coldbelief.errors import InputError
-from coldbelief.studies.fitting import Fitted, fit_split
+from coldbelief.studies.fitting import Fitted, fit_split, hash_names
 from coldbelief.studies.inputs import inputs_for_model, inputs_for_training
 from coldbelief.studies.metrics import positive_class
 from coldbelief.studies.recipe import Recipe
@@ -21,14 +22,12 @@ def train_and_test(
     split = train_split(data, test_fold, recipe.seed)
     if recipe.labelled_groups is not None:
         split = with_few_labels(data, split, recipe.labelled_groups, recipe.seed)
-    labels = data.rows["label"].to_numpy(str)
-    positive = positive_class(np.unique(labels).tolist(), recipe.positive)
-    inputs = inputs_for_training(data, recipe)
-    fitted = fit_split(inputs, labels, split, recipe, recipe.seed, checkpoint)
+    inputs, everything = inputs_for_training(data, recipe), np.arange(len(data.rows))
+    fitted = fit_split(data, inputs, split, recipe, recipe.seed, checkpoint)
+    part = np.where((split.part == "test") & fitted.has_seen(inputs, everything), "seen", split.part)
     result = assemble(
-        "Training", data, inputs, data.rows.assign(split=split.part),
-        fitted.predict(inputs, np.arange(len(labels))), fitted.predict_baselines(inputs, split.rows("test")),
-        [fitted.model], split=split.description, positive=positive, seed=recipe.seed,
+        "Training", data, inputs, data.rows.assign(split=part), fitted.predict(inputs, everything),
+        fitted.predict_baselines(inputs, everything), [fitted], split=split.description, seed=recipe.seed,
     )  # fmt: skip
     return result, fitted
 
@@ -42,16 +41,18 @@ def evaluate(data: Dataset, fitted: Fitted, positive: str | None, seed: int) -> 
         raise InputError(
             f"{data.source} has labels that the model lacks: {listed(unknown)}. It knows {listed(classes)}."
         )
-    positive = positive_class(classes, positive)
-    inputs = inputs_for_model(data, fitted.model)
-    seen = data.rows["group"].isin(data.rows["group"][np.isin(inputs.digests, fitted.seen)]).to_numpy()
-    if seen.all():
-        raise InputError(f"The model was trained on everything in {data.source}, so a score would mean nothing.")
-    left_out = (
-        f", except {seen.sum()} that the model was trained on or that share a group with one" if seen.any() else ""
-    )
-    return assemble(
+    fitted = replace(fitted, positive=positive_class(classes, positive or fitted.positive))
+    inputs, everything, groups = inputs_for_model(data, fitted.model), np.arange(len(labels)), data.rows["group"]
+    seen = groups.isin(groups[fitted.has_seen(inputs, everything)]).to_numpy()
+    result = assemble(
         "Evaluation", data, inputs, data.rows.assign(label=labels, split=np.where(seen, "seen", "test")),
-        fitted.predict(inputs, np.arange(len(labels))), fitted.predict_baselines(inputs, np.flatnonzero(~seen)),
-        [fitted.model], split=f"every {inputs.unit} for testing{left_out}", positive=positive, seed=seed,
+        fitted.predict(inputs, everything), fitted.predict_baselines(inputs, everything), [fitted],
+        split=f"every {inputs.unit} that is new to the model for testing", seed=seed,
     )  # fmt: skip
+    # Two cohorts may well both number their patients from 1, so a shared name alone proves nothing.
+    if n_namesakes := np.isin(hash_names(groups[~seen].unique()), fitted.seen_groups).sum():
+        result.metrics["cautions"].append(
+            f"{n_namesakes} scored groups have the names of groups in training. If they are the same patients, "
+            "these results are too good."
+        )
+    return result

@@ -22,6 +22,7 @@ class ImageInputs:
     """Making one decodes every image, so a bad file is found before any training."""
 
     unit = "image"
+    recognisable = True
     # Histograms are always the same kind of feature, and a choice on few validation groups only weakens them.
     baseline_penalties = (0.1,)
 
@@ -58,6 +59,8 @@ class FeatureInputs:
         self._features = features
         hashes = (hashlib.sha256(row.astype(np.float32)).digest()[:8] for row in features.to_numpy())
         self.digests = np.frombuffer(b"".join(hashes), np.int64)
+        # With a few coarse features, different patients have equal rows, and equal rows prove nothing.
+        self.recognisable = len(np.unique(self.digests)) > 0.99 * len(features)
 
     def take(self, rows: np.ndarray) -> Any:
         return self._features.iloc[rows]

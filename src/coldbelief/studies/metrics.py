@@ -17,7 +17,11 @@ HEADLINE = ("accuracy", "balanced_accuracy", "sensitivity", "specificity", "auc"
 N_RESAMPLES = 1000
 _CELLS_AT_ONCE = 2_000_000
 _MOST_CLASSES_FOR_PAIRS = 5
-_NEGATIVE = re.compile(r"benign|normal|healthy|negative|control|\bnon|\bnot?(\b|_)|^(0|false)$", re.IGNORECASE)
+_FEWEST_GROUPS = 3
+_NEGATIVE = re.compile(
+    r"(?<![a-z])(benign|normal|healthy|negative|neg|control|low|not?|n|false)(?![a-z])|^non(?!.?small)|^(0|-1)$",
+    re.IGNORECASE,
+)
 
 Draws = dict[tuple[str, ...], np.ndarray]
 """Each metric on the data itself, followed by its value on every resample."""
@@ -98,6 +102,9 @@ class Scorer:
         group_of, groups = pd.factorize(self.rows["group"])
         rng, step = np.random.default_rng(self.seed), max(_CELLS_AT_ONCE // len(group_of), 1)
         yield np.ones((len(group_of), 1))
+        if len(groups) < _FEWEST_GROUPS:
+            yield np.full((len(group_of), 1), np.nan)
+            return
         for start in range(0, N_RESAMPLES, step):
             drawn = rng.integers(len(groups), size=(min(step, N_RESAMPLES - start), len(groups)))
             yield np.stack([np.bincount(each, minlength=len(groups)) for each in drawn], axis=1).astype(float)[group_of]
@@ -152,7 +159,7 @@ class _Ranking:
 
 
 def _estimates(draws: dict[str, np.ndarray]) -> dict[str, Any]:
-    """Values and 95% percentile intervals; None where a class is absent and the metric has no meaning."""
+    """Values and 95% percentile intervals; None where a class is absent, or groups are too few to resample."""
     with warnings.catch_warnings(action="ignore", category=RuntimeWarning):
         intervals = {name: np.nanpercentile(values[1:], [2.5, 97.5]) for name, values in draws.items()}
     return {

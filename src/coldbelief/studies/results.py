@@ -1,14 +1,17 @@
 """What a study found, in the form that reports and run folders take."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
+from coldbelief.data.columns import listed
 from coldbelief.data.dataset import Dataset
+from coldbelief.errors import InputError
 from coldbelief.samplers.audit import USELESS_HEAD_START
+from coldbelief.studies.fitting import Fitted
 from coldbelief.studies.inputs import Inputs
 from coldbelief.studies.metrics import Scorer
 from coldbelief.studies.predictions import prediction_table
@@ -48,19 +51,21 @@ def assemble(
     rows: pd.DataFrame,
     probabilities: np.ndarray,
     baselines: dict[str, np.ndarray],
-    models: Sequence[Any],
+    fits: Sequence[Fitted],
     *,
     split: str,
-    positive: str | None,
     seed: int,
 ) -> Result:
-    """Score the rows whose ``split`` is test.
-
-    ``rows`` keeps the data set's index, and matches ``probabilities``; ``baselines`` cover its test rows.
-    """
+    """Score the rows whose ``split`` is test. ``rows`` keeps the data set's index, and matches the predictions."""
+    models, positive = [fitted.model for fitted in fits], fits[0].positive
     classes = [str(name) for name in models[0].classes_]
     tested = (rows["split"] == "test").to_numpy()
+    if not tested.any():
+        raise InputError(
+            f"The model was trained on all that {data.source} has for testing, so a score would mean nothing."
+        )
     scorer, scored = Scorer(rows[tested], classes, positive, seed), probabilities[tested]
+    baselines = {name: each[tested] for name, each in baselines.items()}
     metrics: dict[str, Any] = {
         **scorer.compare(scored, baselines),
         "classes": classes,
@@ -76,6 +81,8 @@ def assemble(
             },
         },
         "seed": seed,
+        "features": list(getattr(models[0], "feature_names_in_", [])),
+        "cautions": list(_cautions(data, inputs.unit, rows, classes)),
         "pretraining": [
             summarise_layer(layers) for layers in zip(*(model.pretraining_ for model in models), strict=True)
         ],
@@ -91,6 +98,18 @@ def assemble(
     predictions = prediction_table(list(rows["path"]), probabilities, classes).join(facts)
     mistakes = _worst_mistakes(scorer, scored, inputs, models[0])
     return Result(title, metrics, predictions, scorer.truth, scored, baselines, mistakes, models[0])
+
+
+def _cautions(data: Dataset, unit: str, rows: pd.DataFrame, classes: list[str]) -> Iterator[str]:
+    if not data.grouped_by:
+        yield (
+            f"No groups were given: if several {unit}s come from one patient, these results are too good. "
+            "Name the patient with --group or --group-pattern."
+        )
+    if n_seen := (rows["split"] == "seen").sum():
+        yield f"Left out {n_seen} {unit}s from the scores, since the model had seen them or their group in training."
+    if absent := sorted(set(classes) - set(rows["label"][rows["split"] == "test"])):
+        yield f"The test data has no {unit}s of {listed(absent)}."
 
 
 def summarise_layer(records: Sequence[dict[str, Any]]) -> dict[str, Any]:

@@ -30,14 +30,24 @@ def predict(
     if hasattr(model, "image_format_"):
         names, probabilities = _predict_images(model, sources, columns or Columns())
     elif hasattr(model, "feature_names_in_"):
-        parts = [read_feature_rows(source, list(model.feature_names_in_)) for source in sources]
-        names = [name for row_names, _ in parts for name in row_names]
-        probabilities = np.concatenate([model.predict_proba(features) for _, features in parts])
+        names, probabilities = _predict_features(model, sources)
     else:
         raise InputError(f"{run} was fitted without column names, so a table cannot be matched to it.")
     table = prediction_table(names, probabilities, model.classes_)
     write_csv(out, table)
     return table
+
+
+def _predict_features(model: Any, sources: Sequence[Path]) -> tuple[list[str], np.ndarray]:
+    parts = [read_feature_rows(source, list(model.feature_names_in_)) for source in sources]
+    names, features = [name for row_names, _ in parts for name in row_names], pd.concat([rows for _, rows in parts])
+    finite = np.isfinite(features.to_numpy())
+    usable, probabilities = finite.all(axis=1), np.full((len(names), len(model.classes_)), np.nan)
+    for row in np.flatnonzero(~usable):
+        log.warning("%s has no number for %r.", names[row], features.columns[finite[row].argmin()])
+    if usable.any():
+        probabilities[usable] = model.predict_proba(features[usable])
+    return names, probabilities
 
 
 def _predict_images(model: Any, sources: Sequence[Path], columns: Columns) -> tuple[list[str], np.ndarray]:
@@ -78,8 +88,8 @@ def _predict(model: Any, items: list[tuple[Any, int]]) -> np.ndarray:
 
 def _refuse_to_replace(out: Path, sources: Sequence[Path]) -> None:
     """Only the output of an earlier ``predict`` may be replaced."""
-    if out.is_dir():
-        raise InputError(f"{out} is a folder; --out needs the name of a CSV file.")
+    if out.is_dir() or out.suffix.lower() in (".xlsx", ".xls"):
+        raise InputError(f"{out} is a folder or a workbook; --out needs the name of a CSV file.")
     if out.exists() and out.stat().st_size:
         with out.open("rb") as file:
             header = file.readline(65_536).rstrip().split(b",")

@@ -4,9 +4,11 @@ import json
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import asdict
 from pathlib import Path
 
 import filelock
+import numpy as np
 import pandas as pd
 import torch
 
@@ -81,8 +83,9 @@ def write_result(folder: Path, result: Result, fitted: Fitted | None, note: str 
     if fitted:
         fitted.model.save(folder / MODEL_FILE)
         assert fitted.baseline
-        arrays = {"weights": fitted.baseline.weights, "bias": fitted.baseline.bias, "seen": fitted.seen}
-        write_tensors(folder / _COMPANION_FILE, {name: torch.tensor(array) for name, array in arrays.items()}, {})
+        arrays = {**asdict(fitted.baseline), "seen": fitted.seen, "seen_groups": fitted.seen_groups}
+        tensors = {name: torch.tensor(array) for name, array in arrays.items()}
+        write_tensors(folder / _COMPANION_FILE, tensors, {"positive": fitted.positive or ""})
     drawn = figures.draw_all(result)
     report = page.render("classification.html", result=result, figures=drawn, note=note, n_resamples=N_RESAMPLES)
     write_outputs(folder, {"predictions.csv": result.predictions}, drawn, report, result.metrics)
@@ -92,8 +95,7 @@ def read_fitted(run: Path) -> Fitted:
     """A run's model, with its baseline and the digests of what it saw. A bare model file has neither."""
     model, companion = load(run), run / _COMPANION_FILE
     if not companion.is_file():
-        return Fitted(model, None, torch.empty(0).numpy())
-    with read_tensors(companion, "baseline") as (tensors, _):
-        return Fitted(
-            model, LinearBaseline(tensors["weights"].numpy(), tensors["bias"].numpy()), tensors["seen"].numpy()
-        )
+        return Fitted(model, None, np.empty(0), np.empty(0), None)
+    with read_tensors(companion, "baseline") as (tensors, metadata):
+        weights, bias, seen, groups = (tensors[name].numpy() for name in ("weights", "bias", "seen", "seen_groups"))
+        return Fitted(model, LinearBaseline(weights, bias), seen, groups, metadata["positive"] or None)
