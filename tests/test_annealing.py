@@ -104,16 +104,18 @@ def chip_alone_error(chip, kind, rng):
     return beta, np.abs((spins.T * probabilities(model, beta)) @ spins - read.T @ read / len(read)).max()
 
 
-def passes_alone(chip, kind, rng):
+def passes_alone(chip, kind, rng, tolerance=0.035):
     # A moment's standard error is 0.006, and chains that freeze at different moments add about as much again.
     beta, error = chip_alone_error(chip, kind, rng)
-    return 0.4 < beta < 2 and error < 0.035
+    return 0.4 < beta < 2 and error < tolerance
 
 
 @pytest.mark.parametrize("kind", ["binary", "gaussian"])
 @pytest.mark.parametrize("name", specs.SPECS)
 def test_raw_reads_through_an_embedding_are_boltzmann(name, kind, rng):
-    assert passes_alone(SimulatedChip(name), kind, rng)
+    assert passes_alone(SimulatedChip(name, noise=False), kind, rng)
+    # Quantisation and control errors change the programmed model on purpose.
+    assert passes_alone(SimulatedChip(name), kind, rng, tolerance=0.07)
 
 
 def without_gauge(bqm):

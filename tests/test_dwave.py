@@ -1,12 +1,15 @@
 """The real Ocean client, against a fake solver that these tests start on loopback."""
 
+import copy
 import json
 import os
+import pickle
 import subprocess
 import sys
 import threading
 import time
 
+import dimod
 import numpy as np
 import pytest
 from reference import bars_and_stripes
@@ -18,6 +21,8 @@ from coldbelief.errors import BudgetError, ChipError
 from coldbelief.samplers import Annealer
 
 pytest.importorskip("dwave.system")
+from dwave.system import DWaveSampler, EmbeddingComposite
+from dwave.system.testing import MockDWaveSampler
 from fake_solver import NAME, TOKEN, FakeSolver
 
 SMALL = ["--layers", "6,6", "--epochs", "1", "--pretrain-updates", "4"]
@@ -150,17 +155,31 @@ def test_a_garbage_chip_is_reported_as_contributing_nothing(server, cli, tissue,
 
 
 def test_a_sampler_of_the_users_own_is_left_open_and_a_saved_model_never_connects(server, tmp_path):
-    from dwave.system import DWaveSampler
-
     with DWaveSampler(cache_enabled=False) as qpu:
         for _ in range(2):
             rbm = RBM(3, sampler=Annealer(qpu), n_iter=2).fit(X)
     assert rbm.sampler.device.budget.seconds == 30
     fit().save(tmp_path / "model")
     n_requests = server.n_requests
-    with pytest.raises(ValueError, match="saved dwave"):
+    with pytest.raises(ChipError, match="trained on dwave"):
         load(tmp_path / "model").sample()
     assert server.n_requests == n_requests
+
+
+@pytest.mark.parametrize("composite", [EmbeddingComposite, dimod.TrackingComposite])
+def test_a_composite_hides_neither_the_chips_limits_nor_its_cost(composite):
+    solver = Annealer(composite(MockDWaveSampler())).device.solver
+    assert (solver.is_paid, solver.limits[:2], solver.most_reads(10) < 10_001) == (True, (4, 1), True)
+    assert solver.graph.family
+    assert not isinstance(solver.sampler, EmbeddingComposite)
+
+
+def test_no_copy_of_a_sampler_gets_a_new_budget_unasked(server):
+    sampler = Annealer("dwave")
+    for same in (copy.deepcopy(sampler), clone(sampler).set_params(chip_options={"annealing_time": 5})):
+        assert same.device.budget is sampler.device.budget
+    with pytest.raises(ValueError, match="another process"):
+        RBM(2, sampler=clone(pickle.loads(pickle.dumps(sampler)))).fit(X)
 
 
 def test_a_simulated_run_never_loads_the_cloud_client():

@@ -9,11 +9,12 @@ import torch
 from reference import agrees, all_states, bars_and_stripes, fits_distribution, log_weights, probabilities, random_model
 from scipy import sparse
 from scipy.special import logsumexp
+from sklearn.exceptions import NotFittedError
 from sklearn.neural_network import BernoulliRBM
 
 from coldbelief import RBM, BoltzmannMachine, load
 from coldbelief.annealing import SimulatedChip
-from coldbelief.errors import DivergenceError, InputError, TooLargeError
+from coldbelief.errors import BudgetError, DivergenceError, InputError, TooLargeError
 from coldbelief.samplers import CD, PCD, Annealer, Exact, Population, Tempering
 
 BARS = bars_and_stripes(3)
@@ -187,3 +188,39 @@ def test_a_chips_own_graph_needs_no_embedding(rng):
     assert (layout.labels, len(machine.weights_)) == (chip.nodelist, 3265)
     assert machine.history_["beta"][-1] == pytest.approx(0.8, abs=0.1)
     assert not any(machine.history_["rejected"])
+
+
+def test_misshapen_arrays_are_refused_before_they_reach_a_kernel():
+    rbm = RBM.from_weights(np.ones((100, 784)), np.zeros(784), np.zeros(100))
+    rbm.components_ = rbm.components_[:, :100]
+    with pytest.raises(InputError, match="must have shape"):
+        rbm.gibbs(np.ones((64, 784)))
+    machine = BoltzmannMachine(n_iter=0).fit(BARS)
+    machine.edges_ += 1
+    with pytest.raises(InputError, match="needs an edge"):
+        machine.gibbs(BARS)
+
+
+def test_nothing_stale_survives_a_new_sampler_or_a_failed_fit(rng):
+    rbm = RBM(3, n_iter=2).fit(BARS)
+    for sampler in (Tempering(), PCD(n_chains=5)):
+        rbm.set_params(sampler=sampler).partial_fit(BARS)
+    with pytest.raises(DivergenceError):
+        rbm.set_params(learning_rate=1e6).fit(rng.normal(size=(20, 9)))
+    with pytest.raises(NotFittedError):
+        rbm.transform(BARS)
+    with pytest.raises(InputError, match="at least 8 rows"):
+        RBM(3).partial_fit([[100.0, 120.0]])
+
+
+def test_a_budget_can_be_rehearsed_and_raised(tmp_path):
+    def machine(**budget):
+        sampler = Annealer("dw2x", n_samples=32, chip_options={"annealing_time": 4}, **budget)
+        return RBM(2, sampler=sampler, n_iter=10, random_state=0)
+
+    rbm = machine(chip_seconds=0.06)
+    with pytest.raises(BudgetError):
+        rbm.fit(BARS, checkpoint=tmp_path)
+    rbm.set_params(sampler__chip_seconds=1.0).fit(BARS, checkpoint=tmp_path)
+    assert rbm.sampler.device.budget.spent == pytest.approx(sum(rbm.history_["chip_seconds"]))
+    np.testing.assert_array_equal(rbm.components_, machine().fit(BARS).components_)

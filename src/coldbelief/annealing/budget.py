@@ -22,7 +22,8 @@ class Budget:
                 raise BudgetError(
                     f"Stopped before exceeding the budget of {self.seconds:g} s of chip time "
                     f"({self.spent:.2f} s used). To go on from the checkpoint, run the same command again, which "
-                    "starts a new budget; --chip-seconds (in Python, chip_seconds) sets its size."
+                    "starts a new budget of --chip-seconds. In Python, raise the Annealer's chip_seconds; a fit "
+                    "goes on only if it was given a checkpoint folder."
                 )
             self.spent += _MARGIN * estimate
         return _MARGIN * estimate

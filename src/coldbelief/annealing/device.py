@@ -48,11 +48,16 @@ class Device:
         self._remote_name: str | None = None
         if isinstance(chip, str) and chip.partition(":")[0] == "dwave":
             self._remote_name = chip.partition(":")[2]
+        elif isinstance(chip, str) and chip.startswith("saved "):
+            raise ChipError(
+                f"The model was trained on {chip.removeprefix('saved ')}, which a model file does not open. "
+                "Give it a chip again with set_params(sampler=...)."
+            )
         else:
             self._solver = Solver(SimulatedChip(chip) if isinstance(chip, str) else chip, self._options)
-        is_paid = self._solver is None or self._solver.is_paid
+        self.is_paid = self._solver is None or self._solver.is_paid
         self.budget = Budget(
-            chip_seconds if chip_seconds is not None else DEFAULT_PAID_SECONDS if is_paid else math.inf
+            chip_seconds if chip_seconds is not None else DEFAULT_PAID_SECONDS if self.is_paid else math.inf
         )
         self._depth = 0
         self._announced_at: int | None = None
@@ -90,10 +95,14 @@ class Device:
             raise too_large(graph, self.solver.name, problem.layers)
         return layout
 
-    def seconds_to_read(self, problem: Ising, n_samples: int) -> float:
+    def seconds_to_read(self, problem: Ising, n_samples: int, n_gauges: int = MIN_GAUGES) -> float:
         layout = self.layout(problem)
-        n_calls, n_reads = self._split(layout, n_samples, MIN_GAUGES)
+        n_calls, n_reads = self._split(layout, n_samples, n_gauges)
         return n_calls * self.solver.seconds(len(layout.labels), n_reads)
+
+    def seconds_to_read_each(self, problem: Ising, n_rows: int, n_reads: int) -> float:
+        n_copies = self.layout(problem).n_copies
+        return -(-n_rows // n_copies) * self.seconds_to_read(problem, n_reads * n_copies, 1)
 
     def announce(self, seconds: float) -> None:
         """Say what some work will cost, before it starts. Parts of it that announce themselves are not heard."""
@@ -158,6 +167,7 @@ class Device:
     ) -> Reads:
         layout, solver = self.layout(problem), self.solver
         strength = chain_strength * (solver.limits[1] if math.isfinite(solver.limits[1]) else 1.0)
+        is_sampling = math.isfinite(scale)
         scale = min(scale, layout.largest_scale(problem, strength, solver.limits))
         scale = scale if math.isfinite(scale) else 1.0
         n_calls, n_reads = self._split(layout, n_samples, n_gauges)
@@ -166,7 +176,7 @@ class Device:
         estimate = solver.seconds(len(layout.labels), n_reads)
         reserved = self.budget.reserve(n_calls * estimate)
         # Submit everything before reading anything, so that a remote solver can queue the calls together.
-        answers = [solver.submit(layout, program, n_reads, rng) for program in programs]
+        answers = [solver.submit(layout, program, n_reads, is_sampling, rng) for program in programs]
         results = [
             layout.read_out(solver.spins(answer, layout), program.gauge, rng)
             for answer, program in zip(answers, programs, strict=True)

@@ -1,5 +1,6 @@
 """A simulated annealing chip that looks, to its caller, like a D-Wave solver."""
 
+import math
 from functools import cached_property
 from typing import Any, Literal
 
@@ -13,7 +14,8 @@ from coldbelief.kernels.chip import anneal, energies
 
 Dynamics = Literal["thermal", "quantum"]
 
-_ANNEAL_US = 20.0
+_ANNEAL_US, _ANNEAL_RANGE_US = 20.0, (0.5, 2000.0)
+_MOST_READS, _LONGEST_RUN_US = 10_000, 1e6
 _FIRST_BETA = 0.1
 # Read-out takes longer with more qubits, up to about this many.
 _READOUT_SATURATES = 1000
@@ -71,7 +73,7 @@ class SimulatedChip(dimod.Sampler, dimod.Structured):
 
     @cached_property
     def parameters(self) -> dict[str, list[str]]:
-        return {name: [] for name in ("num_reads", "num_sweeps", "seed", "auto_scale", "answer_mode")}
+        return {name: [] for name in ("num_reads", "num_sweeps", "annealing_time", "seed", "auto_scale", "answer_mode")}
 
     @cached_property
     def properties(self) -> dict[str, Any]:
@@ -86,17 +88,20 @@ class SimulatedChip(dimod.Sampler, dimod.Structured):
             "h_range": [-spec.h_limit, spec.h_limit],
             "j_range": [-1.0, 1.0],
             **spec.extra_limits,
-            "num_reads_range": [1, 10_000],
+            "num_reads_range": [1, _MOST_READS],
+            "annealing_time_range": list(_ANNEAL_RANGE_US),
             "default_annealing_time": _ANNEAL_US,
-            "problem_run_duration_range": [0.0, 1_000_000.0],
+            "problem_run_duration_range": [0.0, _LONGEST_RUN_US],
         }
 
     def to_networkx_graph(self) -> Any:
         return working_graph(self.name).to_networkx()
 
-    def estimate_qpu_access_time(self, num_qubits: int, num_reads: int = 1) -> float:
+    def estimate_qpu_access_time(
+        self, num_qubits: int, num_reads: int = 1, annealing_time: float = _ANNEAL_US, **options: Any
+    ) -> float:
         """Microseconds that the modelled hardware would bill; not the time that the simulation takes."""
-        return self._spec.programming_us + num_reads * (self._run_us(num_qubits) + self._spec.delay_us)
+        return self._spec.programming_us + num_reads * (self._run_us(num_qubits, annealing_time) + self._spec.delay_us)
 
     def sample(
         self,
@@ -104,6 +109,7 @@ class SimulatedChip(dimod.Sampler, dimod.Structured):
         num_reads: int = 1,
         *,
         num_sweeps: int | None = None,
+        annealing_time: float = _ANNEAL_US,
         seed: int | None = None,
         auto_scale: bool = False,
         answer_mode: Literal["raw", "histogram"] = "raw",
@@ -111,14 +117,20 @@ class SimulatedChip(dimod.Sampler, dimod.Structured):
         """Anneal a problem on the chip's own qubits.
 
         Unlike a D-Wave's, the defaults leave the problem's scale alone and give one row a read.
+        Sweeps grow in proportion to ``annealing_time``, in microseconds, unless they are given.
         """
-        num_sweeps = self.num_sweeps if num_sweeps is None else num_sweeps
+        if not _ANNEAL_RANGE_US[0] <= annealing_time <= _ANNEAL_RANGE_US[1]:
+            raise ChipError(f"annealing_time must be within {_ANNEAL_RANGE_US} microseconds.")
+        num_sweeps = math.ceil(self.num_sweeps * annealing_time / _ANNEAL_US) if num_sweeps is None else num_sweeps
         if num_sweeps < 1 or answer_mode not in ("raw", "histogram"):
             raise InputError("num_sweeps must be at least 1, and answer_mode 'raw' or 'histogram'.")
         labels = self._qubits_of(bqm)
         biases, (first, second, couplings), offset, *_ = bqm.spin.to_numpy_vectors(labels, sort_indices=False)
         biases, couplings = biases.astype(float), couplings.astype(float)
-        scale = self._admit(labels, biases, first, second, couplings, num_reads, auto_scale)
+        scale = self._admit(labels, biases, first, second, couplings, auto_scale)
+        most_reads = min(_MOST_READS, int(_LONGEST_RUN_US / self._run_us(len(labels), annealing_time)))
+        if not 1 <= num_reads <= most_reads:
+            raise ChipError(f"num_reads is {num_reads}; this problem allows 1 to {most_reads} in one call.")
 
         rng = self._rng if seed is None else np.random.default_rng(seed)
         programmed = self._with_errors(biases * scale, couplings * scale, rng)
@@ -132,7 +144,7 @@ class SimulatedChip(dimod.Sampler, dimod.Structured):
             (spins if bqm.vartype is dimod.SPIN else (spins + 1) // 2, labels),
             bqm.vartype,
             energies(biases, first, second, couplings, spins) + offset,
-            info={"timing": {"qpu_access_time": self.estimate_qpu_access_time(len(labels), num_reads)}},
+            info={"timing": {"qpu_access_time": self.estimate_qpu_access_time(len(labels), num_reads, annealing_time)}},
             sort_labels=False,
         )
         return answer.aggregate().slice(None) if answer_mode == "histogram" else answer
@@ -147,7 +159,7 @@ class SimulatedChip(dimod.Sampler, dimod.Structured):
 
     def _admit(
         self, labels: list[int], biases: np.ndarray, first: np.ndarray, second: np.ndarray,
-        couplings: np.ndarray, num_reads: int, auto_scale: bool,
+        couplings: np.ndarray, auto_scale: bool,
     ) -> float:  # fmt: skip
         """Refuse what a solver would, and return the factor by which the problem is scaled."""
         graph, qubits = working_graph(self.name), np.array(labels, int)
@@ -158,12 +170,6 @@ class SimulatedChip(dimod.Sampler, dimod.Structured):
             raise dimod.exceptions.BinaryQuadraticModelStructureError(f"{self.name} has no coupler {pair}.")
         if not (np.isfinite(biases).all() and np.isfinite(couplings).all()):
             raise ChipError("The problem has a coefficient that is not finite.")
-        most_reads = min(
-            self.properties["num_reads_range"][1],
-            int(self.properties["problem_run_duration_range"][1] / self._run_us(len(labels))),
-        )
-        if not 1 <= num_reads <= most_reads:
-            raise ChipError(f"num_reads is {num_reads}; this problem allows 1 to {most_reads} in one call.")
         ratio, limit = overshoot(self.properties, qubits, biases, first, second, couplings)
         if auto_scale:
             return 1 / ratio if ratio else 1.0
@@ -171,9 +177,9 @@ class SimulatedChip(dimod.Sampler, dimod.Structured):
             raise ChipError(f"The problem is outside {self.name}'s {limit}, {self.properties[limit]}.")
         return 1.0
 
-    def _run_us(self, n_qubits: int) -> float:
+    def _run_us(self, n_qubits: int, annealing_time: float) -> float:
         fill = np.log(max(n_qubits, 1)) / np.log(_READOUT_SATURATES)
-        return _ANNEAL_US + float(np.interp(fill, (0, 1), self._spec.readout_us))
+        return annealing_time + float(np.interp(fill, (0, 1), self._spec.readout_us))
 
     def _with_errors(
         self, biases: np.ndarray, couplings: np.ndarray, rng: np.random.Generator

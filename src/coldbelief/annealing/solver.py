@@ -1,5 +1,6 @@
 """What a dimod sampler says of itself: its graph, limits and timing."""
 
+import re
 from collections.abc import Mapping
 from functools import cached_property
 from typing import Any
@@ -16,28 +17,40 @@ from coldbelief.errors import ChipError
 
 # For a solver with no timing model: more than any published chip takes.
 _SLOWEST_PROGRAMMING_US, _SLOWEST_READ_US = 50_000.0, 400.0
+# Left to itself, software annealing fits its temperatures to each problem, which is auto-scaling by another name.
+_SOFTWARE_BETAS = 0.1, 3.0
+_EMBEDS = re.compile("Embedding|Clique")
+
+
+def unwrap(sampler: Any) -> list[Any]:
+    """A sampler and, if it is a composite, those inside it."""
+    return [sampler, *unwrap(sampler.child)] if hasattr(sampler, "child") else [sampler]
 
 
 class Solver:
     """One without a graph takes problems as they are. ``options`` go to every call."""
 
     def __init__(self, sampler: Any, options: Mapping[str, Any]) -> None:
-        self.sampler, self.options = sampler, options
-        self.name: str = sampler.properties.get("chip_id", type(sampler).__name__)
-        self.is_paid = sampler.properties.get("category") == "qpu"
-        self.limits = symmetric_limits(sampler.properties)
-        self._topology = sampler.properties.get("topology")
-        self.innermost = sampler
-        while hasattr(self.innermost, "child"):
-            self.innermost = self.innermost.child
+        layers = unwrap(sampler)
+        # A composite that embeds would choose chains and scale by itself, and could break the chip's limits.
+        embedding = [depth for depth, layer in enumerate(layers[:-1]) if _EMBEDS.search(type(layer).__name__)]
+        self._layers = layers[max(embedding, default=-1) + 1 :]
+        self.sampler, self.innermost, self.options = self._layers[0], layers[-1], options
+        self.properties = {**self.innermost.properties, **self.sampler.properties}
+        self.name: str = self.properties.get("chip_id", type(self.innermost).__name__)
+        self.is_paid = self.properties.get("category") == "qpu"
+        self.limits = symmetric_limits(self.properties)
+        if unknown := set(options) - set(self.sampler.parameters):
+            raise ChipError(f"{self.name} has no option named {', '.join(sorted(unknown))}.")
 
     @cached_property
     def graph(self) -> WorkingGraph | None:
-        if type(self.sampler) is SimulatedChip:
-            return working_graph(self.sampler.name)
-        if not isinstance(self.sampler, dimod.Structured):
+        structured = next((layer for layer in self._layers if isinstance(layer, dimod.Structured)), None)
+        if type(structured) is SimulatedChip:
+            return working_graph(structured.name)
+        if structured is None:
             return None
-        return WorkingGraph(self.sampler.nodelist, self.sampler.edgelist, self._topology)
+        return WorkingGraph(structured.nodelist, structured.edgelist, self.properties.get("topology"))
 
     def seconds(self, n_qubits: int, n_reads: int) -> float:
         """The chip time that one call will be billed; zero for plain software."""
@@ -45,15 +58,16 @@ class Solver:
         try:
             return float(timed.estimate_qpu_access_time(n_qubits, num_reads=n_reads, **self.options)) / 1e6
         except (AttributeError, KeyError, ValueError):
-            if not self.is_paid and "problem_run_duration_range" not in self.sampler.properties:
+            if not self.is_paid and "problem_run_duration_range" not in self.properties:
                 return 0.0
-            return (
-                _SLOWEST_PROGRAMMING_US + n_reads * (_SLOWEST_READ_US + self.options.get("annealing_time", 0))
-            ) / 1e6
+        # A schedule's last point is its length. Other times are counted for every read, which errs high.
+        extra = sum(value for name, value in self.options.items() if name.endswith(("_time", "_thermalization")))
+        extra += self.options.get("anneal_schedule", [[0]])[-1][0]
+        return (_SLOWEST_PROGRAMMING_US + n_reads * (_SLOWEST_READ_US + extra)) / 1e6
 
     def most_reads(self, n_qubits: int) -> int:
         """In one call, under the caps on reads and on duration."""
-        properties = self.sampler.properties
+        properties = self.properties
         most = properties.get("num_reads_range", (1, 2**31))[1]
         if "problem_run_duration_range" in properties:
             # The cap covers less than the access time does, so this errs on the safe side.
@@ -64,14 +78,16 @@ class Solver:
             )
         return max(most, 1)
 
-    def submit(self, layout: Layout, program: Program, n_reads: int, rng: np.random.Generator) -> dimod.SampleSet:
+    def submit(
+        self, layout: Layout, program: Program, n_reads: int, fixed_temperature: bool, rng: np.random.Generator
+    ) -> dimod.SampleSet:
         """The answer may still be on its way."""
         if not (np.isfinite(program.biases).all() and np.isfinite(program.couplings).all()):
             raise ChipError("The model has a parameter that is not finite, so it was not sent to the chip.")
         wanted = {"num_reads": n_reads, "auto_scale": False, "answer_mode": "raw", "seed": int(rng.integers(2**31 - 1))}
         accepted = {name: value for name, value in wanted.items() if name in self.sampler.parameters}
-        if self.is_paid and (unknown := set(self.options) - set(self.sampler.parameters)):
-            raise ChipError(f"{self.name} has no option named {', '.join(sorted(unknown))}.")
+        if fixed_temperature and "beta_range" in self.sampler.parameters and "beta_range" not in self.options:
+            accepted["beta_range"] = _SOFTWARE_BETAS
         return self.sampler.sample(layout.as_bqm(program), **{**self.options, **accepted})
 
     def spins(self, answer: dimod.SampleSet, layout: Layout) -> np.ndarray:

@@ -48,6 +48,11 @@ class Estimator(BaseEstimator, ABC):
     @abstractmethod
     def _restore(self, tensors: Tensors, fitted: dict[str, Any]) -> None: ...
 
+    def _forget(self) -> None:
+        """So that a fit that fails cannot leave a mixture of two models."""
+        for name in [name for name in vars(self) if name.endswith("_") and not name.startswith("__")]:
+            delattr(self, name)
+
     def _settings(self) -> dict[str, Any]:
         settings = self.get_params(deep=False)
         if isinstance(self.random_state, np.random.RandomState):

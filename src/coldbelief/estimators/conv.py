@@ -128,6 +128,7 @@ class ConvDBNClassifier(StackClassifier):
         ends with the same model.
         """
         self._validate_params()
+        self._forget()
         X = _one_by_one(X)
         labels = self._encode_labels(y, len(X))
         shapes = self._layer_shapes(X)

@@ -116,6 +116,7 @@ class DBNClassifier(StackClassifier):
     ) -> Self:
         """Pre-train, fine-tune and calibrate. The arguments are those of `ConvDBNClassifier.fit`."""
         self._validate_params()
+        self._forget()
         X, y = validate_data(self, as_table(X), y, dtype=NUMBERS)
         labels = self._encode_labels(y, len(X))
         held, unlabelled = (X[:0] if each is None else self._validate(each) for each in (X_val, X_unlabelled))
@@ -224,7 +225,7 @@ class DBNClassifier(StackClassifier):
 
     def _schedule(self, n_rows: int) -> Schedule:
         widest = max(self._sizes[:-1])
-        rate = min(0.03, 0.15 / widest**0.5) if isinstance(self.learning_rate, str) else self.learning_rate
+        rate = min(0.025, 1.6 / widest) if isinstance(self.learning_rate, str) else self.learning_rate
         n_weights = sum(below * above for below, above in pairwise(self._sizes))
         n_updates = self.max_epochs * max(updates_per_epoch(n_rows, self.batch_size), 10)
         return Schedule(

@@ -1,5 +1,6 @@
 """What the estimators of single Boltzmann machines share: training, sampling and likelihood."""
 
+import json
 from abc import abstractmethod
 from contextlib import AbstractContextManager, nullcontext
 from numbers import Integral, Real
@@ -25,9 +26,10 @@ from coldbelief.learning.threads import reproducible_threads
 from coldbelief.models import Model
 from coldbelief.samplers import Sampler, partition
 from coldbelief.samplers.annealer import announce
-from coldbelief.samplers.names import opened, sampler_for
+from coldbelief.samplers.names import opened, sampler_for, to_json
 
 _AUTO_EPOCHS, _AUTO_UPDATES = 10, 1000
+_FEWEST_ROWS_TO_SCALE = 8
 
 
 class Machine(Estimator):
@@ -45,7 +47,7 @@ class Machine(Estimator):
     _PARAMETERS: ClassVar[tuple[str, ...]]
     # What the model file holds, as tensors and as JSON.
     _ARRAYS: ClassVar[tuple[str, ...]]
-    _VALUES: ClassVar[tuple[str, ...]] = ("learning_rate_", "n_iter_", "history_")
+    _VALUES: ClassVar[tuple[str, ...]] = ("learning_rate_", "n_iter_", "history_", "_state_owner")
 
     learning_rate: Any
     batch_size: int
@@ -81,6 +83,7 @@ class Machine(Estimator):
     def fit(self, X: Any, y: Any = None, *, checkpoint: str | Path | None = None) -> Self:
         """Train from scratch. With a ``checkpoint`` folder, the same call resumes and ends with the same model."""
         self._validate_params()
+        self._forget()
         X = self._validate(X, reset=True)
         per_epoch = updates_per_epoch(X.shape[0], self.batch_size)
         n_epochs = max(_AUTO_EPOCHS, -(-_AUTO_UPDATES // per_epoch)) if self.n_iter == "auto" else self.n_iter
@@ -107,7 +110,13 @@ class Machine(Estimator):
             model = self._start(X, stream(seed, "start")) if first else self._model().to(torch.float32)
             if not hasattr(self, "learning_rate_"):
                 self.learning_rate_ = self._rate_for(model, self._rows(X).survey())
-            learner = Learner(model).restored(getattr(self, "_training_state", {}))
+            if first and hasattr(self, "scale_") and X.shape[0] < _FEWEST_ROWS_TO_SCALE:
+                self._forget()
+                raise InputError(
+                    f"The first call sets each feature's scale, so it needs at least {_FEWEST_ROWS_TO_SCALE} rows. "
+                    "Or scale the data yourself, and pass standardise=False."
+                )
+            learner = Learner(model).restored({} if first else getattr(self, "_training_state", {}))
             n_updates = updates_per_epoch(X.shape[0], self.batch_size)
             self._train(X, learner, self._rule(decay=False), n_updates, seed, Checkpoint(), None)
         return self
@@ -229,12 +238,16 @@ class Machine(Estimator):
         self._check_values(X)
         with opened(self.sampler), self._reporting(updates_per_epoch(X.shape[0], self.batch_size)):
             sampler = self._sampler(learner.model)
+            owner = json.dumps(to_json(sampler), default=str)
+            if getattr(self, "_state_owner", None) != owner:
+                learner = learner._replace(sampler_state={})
             if not learner.n_updates:
                 announce([(sampler, learner.model, n_updates)])
             learner, self.history_ = pretrain(
                 learner, self._rows(X), sampler, rule, n_updates=n_updates, batch_size=self.batch_size, seed=seed,
                 layer=layer or f"the {type(self).__name__} layer", checkpoint=checkpoint,
             )  # fmt: skip
+        self._state_owner = owner
         for name, parameter in zip(self._PARAMETERS, learner.model.parameters, strict=True):
             setattr(self, name, parameter.numpy().astype(np.float32 if X.dtype == np.float32 else np.float64))
         self._training_state = {

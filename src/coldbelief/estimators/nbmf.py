@@ -1,5 +1,7 @@
 """Nonnegative/binary matrix factorisation (O'Malley et al., 2017)."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from numbers import Integral, Real
 from typing import Any, ClassVar, Self
 
@@ -19,7 +21,7 @@ from coldbelief.learning.checkpoint import Tensors
 from coldbelief.learning.rows import as_table
 from coldbelief.models import Ising
 from coldbelief.progress import track
-from coldbelief.samplers import Annealer, Sampler
+from coldbelief.samplers import Annealer
 from coldbelief.samplers.names import opened
 
 _NONNEGATIVE_SWEEPS = 100
@@ -85,14 +87,15 @@ class NBMF(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator):
     def fit_transform(self, X: Any, y: Any = None) -> np.ndarray:
         """Fit, and return the codes of shape (rows, n_components)."""
         self._validate_params()
+        self._forget()
         X = self._validate(X, reset=True)
         self._seed, _ = self._seed_and_checkpoint(None)
         codes = (stream(self._seed, "start").random((len(X), self.n_components)) < 0.5).view(np.uint8)
         parts, error = np.zeros((self.n_components, X.shape[1])), np.inf
-        with threadpool_limits(1), opened(self.sampler):
+        with self._chip(len(X), self.max_iter) as annealer:
             for self.n_iter_ in track("Factorising", range(1, self.max_iter + 1), self.max_iter):  # noqa: B020
                 parts = _nonnegative_step(X, codes, parts)
-                codes = self._binary_step(X, parts, codes, stream(self._seed, "reads", self.n_iter_))
+                codes = self._binary_step(annealer, X, parts, codes, stream(self._seed, "reads", self.n_iter_))
                 before, error = error, float(np.linalg.norm(X - codes @ parts))
                 if error >= before * (1 - self.tol):
                     break
@@ -103,9 +106,11 @@ class NBMF(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator):
         """Codes for new rows. The search is a heuristic, so a hard row's code may depend on the rows beside it."""
         check_is_fitted(self)
         X = self._validate(X, reset=False)
-        with threadpool_limits(1), opened(self.sampler):
+        with self._chip(len(X), 1) as annealer:
             nothing = np.zeros((len(X), len(self.components_)), np.uint8)
-            return self._binary_step(X, self.components_, nothing, stream(self._seed, "transform")).astype(float)
+            return self._binary_step(annealer, X, self.components_, nothing, stream(self._seed, "transform")).astype(
+                float
+            )
 
     def inverse_transform(self, X: Any) -> np.ndarray:
         check_is_fitted(self)
@@ -120,24 +125,29 @@ class NBMF(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator):
         check_non_negative(X, "NBMF")
         return X
 
-    def _binary_step(self, X: np.ndarray, parts: np.ndarray, codes: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    def _binary_step(
+        self, annealer: Annealer | None, X: np.ndarray, parts: np.ndarray, codes: np.ndarray, rng: np.random.Generator
+    ) -> np.ndarray:
         gram, targets = parts @ parts.T, X @ parts.T
-        if self.sampler == "none":
+        if annealer is None:
             reads = rng.integers(2, size=(len(X), self.n_reads, len(parts)), dtype=np.uint8)
         else:
-            first, second = np.triu_indices(len(parts), 1)
-            shared = Ising.from_bits(-gram.diagonal(), first, second, -2 * gram[first, second], (len(parts),))
-            annealer = self._annealer()
-            reads = annealer.device.read_each(
-                shared, shared.biases - targets, self.n_reads, annealer.chain_strength or 1.0, rng
-            )
+            shared, strength = _shared_problem(gram), annealer.chain_strength or 1.0
+            reads = annealer.device.read_each(shared, shared.biases - targets, self.n_reads, strength, rng)
         # An empty part's bit changes nothing, so it is cleared rather than left to chance.
         return best_descent(gram, targets, np.concatenate([codes[:, None], reads], axis=1)) & (gram.diagonal() > 0)
 
-    def _annealer(self) -> Annealer:
-        if not (self.sampler == "annealer" or isinstance(self.sampler, Sampler)):
+    @contextmanager
+    def _chip(self, n_rows: int, n_steps: int) -> Iterator[Annealer | None]:
+        """The open annealer, once it has said what the steps will cost; None for the control."""
+        if isinstance(self.sampler, str) and self.sampler not in ("annealer", "none"):
             raise InputError(f'NBMF\'s sampler must be an Annealer, "annealer" or "none", not {self.sampler!r}.')
-        return Annealer() if self.sampler == "annealer" else self.sampler
+        annealer = Annealer() if self.sampler == "annealer" else None if self.sampler == "none" else self.sampler
+        with threadpool_limits(1), opened(annealer):
+            if annealer:
+                problem, device = _shared_problem(np.eye(self.n_components)), annealer.device
+                device.announce(n_steps * device.seconds_to_read_each(problem, n_rows, self.n_reads))
+            yield annealer
 
     def _export(self) -> tuple[Tensors, dict[str, Any]]:
         fitted = {"error": self.reconstruction_err_, "n_iter": self.n_iter_, "seed": self._seed}
@@ -151,6 +161,12 @@ class NBMF(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator):
         tags = super().__sklearn_tags__()
         tags.input_tags.positive_only = True
         return tags
+
+
+def _shared_problem(gram: np.ndarray) -> Ising:
+    """The squared error of a row of zeros. Any other row only subtracts its targets from the biases."""
+    first, second = np.triu_indices(len(gram), 1)
+    return Ising.from_bits(-gram.diagonal(), first, second, -2 * gram[first, second], (len(gram),))
 
 
 def _nonnegative_step(X: np.ndarray, codes: np.ndarray, parts: np.ndarray) -> np.ndarray:

@@ -108,18 +108,13 @@ class RBM(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Machine):
     def from_weights(cls, components: Any, intercept_visible: Any, intercept_hidden: Any, **settings: Any) -> Self:
         """A fitted RBM with these parameters. It is binary unless ``visible="gaussian"`` is among the settings."""
         weights, visible, hidden = (np.asarray(each) for each in (components, intercept_visible, intercept_hidden))
-        if weights.ndim != 2 or not weights.size or (*hidden.shape, *visible.shape) != weights.shape:
-            raise InputError(
-                f"components must have shape (hidden, visible), but it has {weights.shape}, with "
-                f"{hidden.shape} hidden and {visible.shape} visible intercepts."
-            )
-        rbm = cls(**{**settings, "n_components": len(hidden)})
+        rbm = cls(**{**settings, "n_components": hidden.size or 1})
         rbm._validate_params()
         dtype = np.float32 if weights.dtype == np.float32 else np.float64
         rbm.components_, rbm.intercept_visible_, rbm.intercept_hidden_ = (
             np.array(each, dtype) for each in (weights, visible, hidden)
         )
-        rbm.n_features_in_, rbm.visible_ = len(visible), "gaussian" if rbm._is_gaussian else "binary"
+        rbm.n_features_in_, rbm.visible_ = visible.size, "gaussian" if rbm._is_gaussian else "binary"
         rbm._snapshot()
         return rbm
 
@@ -201,9 +196,6 @@ class RBM(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Machine):
         if self.n_components * X.shape[1] > MAX_WEIGHTS:
             raise InputError(f"{self.n_components} x {X.shape[1]} weights are over the limit of {MAX_WEIGHTS:,}.")
         self.visible_ = self.visible if self.visible != "auto" else "binary" if holds_probabilities(X) else "gaussian"
-        if hasattr(self, "scale_"):
-            delattr(self, "mean_")
-            delattr(self, "scale_")
         if self._is_gaussian and self.standardise:
             self.mean_, self.scale_ = (each.numpy() for each in mean_and_scale(ArrayRows(X, Tensor.double)))
         kind = GaussianRBM if self._is_gaussian else BinaryRBM

@@ -21,6 +21,8 @@ class GibbsKernel:
 
         Takes bits of shape (chains, visible) and returns bits of shape (chains, visible + hidden).
         """
+        if visible.shape[1] != self._n_visible:
+            raise ValueError(f"States have {visible.shape[1]} visible units, not {self._n_visible}.")
         words = _pack(visible), np.zeros((len(visible), -(-self._n_hidden // 64)), np.uint64)
         self._sweeps.run(*words, beta, n_sweeps, rng)
         return np.hstack([_unpack(words[0], self._n_visible), _unpack(words[1], self._n_hidden)])

@@ -20,6 +20,8 @@ class PairwiseKernel:
 
     def sweep(self, bits: np.ndarray, beta: float, n_sweeps: int, rng: np.random.Generator) -> np.ndarray:
         """Update every unit in turn, for bits of shape (chains, units)."""
+        if bits.shape[1] != len(self._graph.biases):
+            raise ValueError(f"States have {bits.shape[1]} units, not {len(self._graph.biases)}.")
         blocks = to_lanes(bits, _LANES, np.float32)
         work = len(bits) * n_sweeps * (len(self._graph.couplings) + 10 * bits.shape[1])
         arguments = blocks, self._graph, np.float32(-beta * LOG2_E), n_sweeps, seed_streams(rng, len(blocks))

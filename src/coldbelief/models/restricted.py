@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from coldbelief.errors import InputError
 from coldbelief.models.base import Model, Moments, draw_bits, row_weights
 
 
@@ -14,6 +15,12 @@ class RestrictedModel(Model):
     """``weights`` has shape (hidden, visible)."""
 
     def __init__(self, weights: Tensor, visible_bias: Tensor, hidden_bias: Tensor) -> None:
+        # Kernels do not check bounds, so this is what keeps a misshapen model from corrupting memory.
+        if visible_bias.ndim != 1 or weights.shape != (*hidden_bias.shape, *visible_bias.shape) or not weights.numel():
+            raise InputError(
+                f"The weights must have shape (hidden, visible), but they have {tuple(weights.shape)}, with "
+                f"{tuple(hidden_bias.shape)} hidden and {tuple(visible_bias.shape)} visible intercepts."
+            )
         self.weights, self.visible_bias, self.hidden_bias = weights, visible_bias, hidden_bias
         self.parameters = weights, visible_bias, hidden_bias
         self.n_hidden, self.n_visible = weights.shape

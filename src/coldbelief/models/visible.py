@@ -9,6 +9,7 @@ import torch
 from scipy import sparse
 from torch import Tensor
 
+from coldbelief.errors import InputError
 from coldbelief.models.base import Moments, row_weights
 from coldbelief.models.ising import Ising
 from coldbelief.models.pairwise import PairwiseModel
@@ -21,6 +22,10 @@ class VisibleMachine(PairwiseModel):
     """``ends`` has shape (2, edges). ``labels`` name the units, for a chip that has qubits of those names."""
 
     def __init__(self, weights: Tensor, biases: Tensor, ends: np.ndarray, labels: Sequence[Hashable] = ()) -> None:
+        if ends.shape != (2, *weights.shape) or biases.ndim != 1 or ((ends < 0) | (ends >= len(biases))).any():
+            raise InputError(
+                f"Each of the {len(weights)} weights needs an edge between two of the {len(biases)} units."
+            )
         self.weights, self.biases, self.ends, self.labels = weights, biases, ends, labels
         self.parameters = weights, biases
         self._is_dense = len(weights) >= _DENSE_SHARE * len(biases) ** 2

@@ -1,6 +1,7 @@
 """Samples from an annealer, corrected to the model's temperature and audited."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Self
 
@@ -8,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from coldbelief.errors import InputError
+from coldbelief.errors import ColdbeliefError, InputError
 from coldbelief.models import Model
 from coldbelief.samplers import audit, tuning
 from coldbelief.samplers.base import Estimate, Sampler, State, unweighted
@@ -70,8 +71,19 @@ class Annealer(Sampler):
         from coldbelief.annealing.device import Device
 
         wanted = self.chip, self.chip_options, self.chip_seconds
-        if vars(self).get("_made_for") != wanted:
-            self._made_for, self._device = wanted, Device(*wanted)
+        if (made_for := vars(self).get("_made_for")) != wanted:
+            device = Device(*wanted)
+            if device.is_paid and self.chip_seconds is None and vars(self).get("_unpickled"):
+                raise InputError(
+                    "This Annealer was copied from another process, where its budget of chip time stayed. "
+                    "Run without n_jobs, or set chip_seconds, which each copy may then spend."
+                )
+            if made_for and made_for[0] == self.chip and made_for[2] == self.chip_seconds:
+                device.budget = self._device.budget
+            elif made_for and made_for[0] == self.chip:
+                device.budget.spent = self._device.budget.spent
+            self._made_for = wanted
+            self._device: Device = device
         return self._device
 
     def __enter__(self) -> Self:
@@ -83,12 +95,20 @@ class Annealer(Sampler):
 
     def __sklearn_clone__(self) -> Self:
         """Clones share the connection and the budget."""
-        clone = super().__sklearn_clone__()
-        clone._device, clone._made_for = self.device, self._made_for
+        clone = type(self).__new__(type(self))
+        with suppress(ColdbeliefError):  # a bad chip is reported when it is used
+            self.device  # noqa: B018
+        clone.__dict__ = dict(vars(self))
         return clone
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        return self.__sklearn_clone__()
+
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in super().__getstate__().items() if name not in ("_device", "_made_for")}
+        settings = {
+            name: value for name, value in super().__getstate__().items() if name not in ("_device", "_made_for")
+        }
+        return {**settings, "_unpickled": True}
 
     def fits(self, model: Model) -> bool:
         return self.device.fits(model.ising())
@@ -115,12 +135,14 @@ class Annealer(Sampler):
         return Estimate(draw.particles.moments(model), following, draw.diagnostics)
 
     def sample(self, model: Model, n_samples: int, rng: np.random.Generator) -> Tensor:
-        drive = self._first_drive
-        if self.correction == "none":
+        drive, problem, is_raw = self._first_drive, model.ising(), self.correction == "none"
+        sizes = [n_samples] if is_raw else [self.n_samples] * _WARM_UP_READS + [max(n_samples, self.n_samples)]
+        self.device.announce(sum(self.device.seconds_to_read(problem, size) for size in sizes))
+        if is_raw:
             return self._draw(model, n_samples, drive, rng).particles.states[0]
-        for _ in range(_WARM_UP_READS):
-            drive = self._draw(model, self.n_samples, drive, rng).next_drive
-        draw = self._draw(model, max(n_samples, self.n_samples), drive, rng)
+        for size in sizes:
+            draw = self._draw(model, size, drive, rng)
+            drive = draw.next_drive
         return unweighted(model, draw.particles, n_samples, rng)
 
     def training_seconds(self, model: Model, n_updates: int) -> float:

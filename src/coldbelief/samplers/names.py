@@ -56,6 +56,7 @@ def to_json(sampler: Sampler) -> Any:
     settings = sampler.get_params(deep=False)
     if isinstance(sampler, Annealer):
         from coldbelief.annealing import SimulatedChip
+        from coldbelief.annealing.solver import unwrap
 
         # The budget belongs to one run, and a new one must still match that run's checkpoints.
         del settings["chip_seconds"]
@@ -63,7 +64,9 @@ def to_json(sampler: Sampler) -> Any:
         if type(chip) is SimulatedChip:
             settings["chip"] = {name: getattr(chip, name) for name in ("name", "dynamics", "noise", "num_sweeps")}
         elif not isinstance(chip, str):
-            settings["chip"] = f"saved {type(chip).__name__}"
+            settings["chip"] = "saved " + " of ".join(
+                each.properties.get("chip_id", type(each).__name__) for each in unwrap(chip)
+            )
     return {"name": name_of(sampler), "settings": settings}
 
 
