@@ -5,7 +5,7 @@ import time
 
 import numpy as np
 
-from coldbelief.data.mnist import read_mnist
+from coldbelief.data.mnist import read_mnist, reduce_to_6x6
 
 
 def race(contestants, rounds=5):
@@ -34,10 +34,7 @@ def mnist(folder, form):
     """Training and test sets, each ``(X, y)``: "grey", "binarised" once at random, or the paper's "6x6"."""
     rng, sets = np.random.default_rng(0), []
     for images, labels in read_mnist(folder).values():
-        X = images / np.float32(255)
-        if form == "6x6":
-            X = X[:, 2:26, 2:26].reshape(-1, 6, 4, 6, 4).mean(axis=(2, 4))
-        X = X.reshape(len(X), -1)
+        X = reduce_to_6x6(images) if form == "6x6" else images.reshape(len(images), -1) / np.float32(255)
         sets.append(((rng.random(X.shape, np.float32) < X).astype(np.float32) if form == "binarised" else X, labels))
     return sets
 

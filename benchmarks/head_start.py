@@ -1,5 +1,7 @@
 """Where does a simulated chip beat random bits? Gradient error against bridge steps, with no audit.
 
+Reads are held at an inverse temperature of 0.8, colder than in training, which gives the chip the most to do.
+
 Errors are root-mean-square errors in the pair moments from 512 samples, over 12 draws. The reference is exact
 where the model can be enumerated, and otherwise a bridge of 1,000 steps on 8,192 particles.
 """
@@ -37,7 +39,7 @@ def spin_glass(n_qubits, coupling):
 
 
 def chip_reads(model, chip):
-    device, drive = Annealer(chip).device, Drive()
+    device, drive = Annealer(chip).device, Drive(beta=0.8)
     for draw in range(-4, N_DRAWS):
         reads = device.read(model.ising(), N_SAMPLES, drive.scale, drive.chain_strength, rng)
         states = torch.from_numpy(reads.bits)

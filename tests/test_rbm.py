@@ -186,7 +186,7 @@ def test_a_chips_own_graph_needs_no_embedding(rng):
     machine = BoltzmannMachine(chip, sampler=Annealer(chip, n_samples=64), n_iter=5, random_state=0).fit(X)
     layout = machine.sampler.device.layout(machine._model().ising())
     assert (layout.labels, len(machine.weights_)) == (chip.nodelist, 3265)
-    assert machine.history_["beta"][-1] == pytest.approx(0.8, abs=0.1)
+    assert machine.history_["beta"][-1] == pytest.approx(0.5, abs=0.1)
     assert not any(machine.history_["rejected"])
 
 

@@ -9,6 +9,7 @@ from coldbelief.errors import InputError, TooLargeError
 from coldbelief.models import BinaryRBM
 from coldbelief.samplers import CD, PCD, Annealer, Exact, Population, Tempering
 from coldbelief.samplers.temperature import estimate_temperature
+from coldbelief.samplers.tuning import Drive, calibrate
 
 N_RUNS = 16
 CLAIMING = {
@@ -118,6 +119,23 @@ def test_the_audit_gives_right_moments_from_a_faulty_chip(fault, rng):
     assert all(each.diagnostics["rejected"] for each in estimates)
 
 
+def test_the_head_start_exposes_a_dead_chip_that_the_bridge_hides(rng):
+    model = random_model("binary", 1.0, n_visible=8, n_hidden=8)
+    dead = Faulty(lambda n, rng: rng.integers(2, size=(n, 16))).estimate(model, None, {}, rng).diagnostics
+    assert not dead["rejected"]
+    assert dead["head_start"] < 0.05 < 0.25 < Annealer().estimate(model, None, {}, rng).diagnostics["head_start"]
+
+
+def test_calibration_leaves_a_setting_that_gives_bad_moments(rng):
+    model = two_modes(12)
+
+    def read(drive):
+        reads = exact_reads(model) if drive.chain_strength < 1 else FAULTS["stuck"](model)
+        return torch.tensor(reads(512, rng), dtype=torch.uint8)
+
+    assert calibrate(model, Drive(), [1.0, 0.6], [1.0], 5, read, rng).chain_strength == 0.6
+
+
 def test_the_audit_accepts_a_good_chip(rng):
     model = two_modes(12)
     sampler = Faulty(exact_reads(model, lambda *parameters: tuple(0.7 * each for each in parameters)))
@@ -132,7 +150,7 @@ def test_the_scale_follows_the_temperature_within_bounds(chip_beta, bound, rng):
     sampler = Annealer(Oracle(lambda log_weights, spins: chip_beta * log_weights))
     for _ in range(25):
         _, state, diagnostics = sampler.estimate(model, None, state, rng)
-    assert diagnostics["scale"] == pytest.approx(bound or 0.8 / chip_beta, rel=0.2)
+    assert diagnostics["scale"] == pytest.approx(bound or 0.5 / chip_beta, rel=0.2)
 
 
 def test_tempering_moves_its_rungs_to_where_swaps_fail(rng):

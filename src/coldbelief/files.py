@@ -1,8 +1,14 @@
-"""Files that are either whole or absent."""
+"""Where files are cached, and how they are written: either whole or not at all."""
 
 import os
 import uuid
 from pathlib import Path
+
+import platformdirs
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("COLDBELIEF_CACHE") or platformdirs.user_cache_dir("coldbelief"))
 
 
 def write_atomically(path: Path, content: bytes | str) -> None:

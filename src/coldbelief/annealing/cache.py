@@ -2,17 +2,15 @@
 
 import hashlib
 import json
-import os
 from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
-import platformdirs
 
 from coldbelief.annealing.embedding import find_copies
 from coldbelief.annealing.layout import Layout
 from coldbelief.annealing.topology import WorkingGraph
-from coldbelief.files import write_atomically
+from coldbelief.files import cache_folder, write_atomically
 from coldbelief.models import Ising
 
 _layouts: dict[str, Layout | None] = {}
@@ -26,8 +24,7 @@ def layout_for(chip: WorkingGraph, problem: Ising) -> Layout | None:
         graph += "-" + hashlib.sha256(edges).hexdigest()[:16]
     key = f"{chip.identity}-{graph}"
     if key not in _layouts:
-        folder = Path(os.environ.get("COLDBELIEF_CACHE") or platformdirs.user_cache_dir("coldbelief"))
-        _layouts[key] = _load_or_find(folder / "embeddings" / f"{key}.json", chip, problem)
+        _layouts[key] = _load_or_find(cache_folder() / "embeddings" / f"{key}.json", chip, problem)
     return _layouts[key]
 
 

@@ -43,7 +43,8 @@ def demo(out: options.Out = Path("demo-run")) -> None:
 def train(
     data: options.Data,
     out: options.Out,
-    test_fold: Annotated[int | None, typer.Option(help="Test on this fold of the data's fold column.")] = None,
+    test_fold: options.TestFold = None,
+    tuned: Annotated[Path | None, typer.Option(help="Use the settings that tune found, from its folder.")] = None,
     seed: options.Seed = 0,
     sampler: options.Sampler = None,
     chip: options.Chip = None,
@@ -64,7 +65,7 @@ def train(
     given = dict(locals())
     with terminal.running():
         recipe, columns = _gather(workflows.Recipe, given), _gather(workflows.Columns, given)
-        metrics = workflows.train(data, out, recipe, columns, test_fold=test_fold)
+        metrics = workflows.train(data, out, recipe, columns, test_fold=test_fold, tuned=tuned)
     terminal.summarise(metrics, out)
 
 
@@ -109,7 +110,7 @@ def crossval(
     folds: Annotated[int | None, typer.Option(min=2, help="Default: the data's own folds, or else 5.")] = None,
     repeats: Annotated[int, typer.Option(min=1, help="Repeat with new seeds.")] = 1,
     refit: Annotated[bool, typer.Option("--refit", help="Also train on all of the data, and save that model.")] = False,
-    jobs: Annotated[int, typer.Option(min=1, help="Folds to run at once, in separate processes.")] = 1,
+    jobs: options.Jobs = 1,
     seed: options.Seed = 0,
     sampler: options.Sampler = None,
     chip: options.Chip = None,
@@ -161,3 +162,63 @@ def compare(
             data, out, recipe, columns, samplers=samplers.replace(",", " ").split(), seeds=seeds
         )
     typer.echo(f"Report: {out / 'report.html'}\n{metrics['verdict']}")
+
+
+@app.command()
+def tune(
+    data: options.Data,
+    out: options.Out,
+    test_fold: options.TestFold = None,
+    jobs: options.Jobs = 1,
+    seed: options.Seed = 0,
+    sampler: options.Sampler = None,
+    chip: options.Chip = None,
+    chip_seconds: options.ChipSeconds = None,
+    layers: options.Layers = None,
+    epochs: options.Epochs = None,
+    pretrain_updates: options.PretrainUpdates = None,
+    image_size: options.ImageSize = None,
+    features: options.Features = None,
+    label: options.Label = None,
+    path: options.PathColumn = None,
+    group: options.Group = None,
+    group_pattern: options.GroupPattern = None,
+) -> None:
+    """Search the learning rate and weight decay on validation data, for train --tuned."""
+    given = dict(locals())
+    with terminal.running():
+        recipe, columns = _gather(workflows.Recipe, given), _gather(workflows.Columns, given)
+        metrics = workflows.tune(data, out, recipe, columns, test_fold=test_fold, jobs=jobs)
+    typer.echo(", ".join(f"{name} {value:g}" for name, value in metrics["settings"].items()))
+    typer.echo(f"Report: {out / 'report.html'}\nUse it with: coldbelief train ... --tuned {out}")
+
+
+@app.command()
+def reproduce(
+    mnist: Annotated[Path, typer.Argument(metavar="MNIST_DIR", help="As from: coldbelief fetch mnist.")],
+    out: options.Out,
+    quick: Annotated[bool, typer.Option("--quick", help="A rough run of about a minute.")] = False,
+    full: Annotated[bool, typer.Option("--full", help="Reduce nothing, which takes days on two cores.")] = False,
+    lung: Annotated[Path | None, typer.Option(metavar="DATA", help="Also run the lung experiment on these.")] = None,
+    jobs: Annotated[int | None, typer.Option(min=1, help="Trials to run at once. Default: one a core.")] = None,
+) -> None:
+    """Run the experiments of Ward and Bambos, and set their figures beside ours."""
+    if quick and full:
+        raise typer.BadParameter("choose --quick or --full, not both")
+    with terminal.running():
+        scale = "quick" if quick else "full" if full else "default"
+        metrics = workflows.reproduce(mnist, out, scale=scale, lung_data=lung, jobs=jobs or -1)
+    for row in metrics["claims"]:
+        typer.echo(f"{row['verdict']:>13}  {row['claim'].rpartition(': ')[0] or row['claim']}")
+    typer.echo(f"Report: {out / 'report.html'}")
+
+
+@app.command()
+def fetch(
+    name: Annotated[str, typer.Argument(metavar="mnist")],
+    url: Annotated[str | None, typer.Option(help="The folder of another mirror.")] = None,
+) -> None:
+    """Download a public data set into your cache, check it, and print its folder."""
+    with terminal.running():
+        folder = workflows.fetch(name, url)
+    typer.echo(folder)

@@ -23,6 +23,8 @@ Data = Annotated[
 ]
 Run = Annotated[Path, typer.Argument(metavar="RUN", help="A run folder, or a model file.")]
 Out = Annotated[Path, typer.Option(help="The folder for the results.")]
+TestFold = Annotated[int | None, typer.Option(help="Keep this fold of the data's fold column for testing.")]
+Jobs = Annotated[int, typer.Option(min=1, help="Fits to run at once, in separate processes.")]
 Seed = Annotated[int, typer.Option(min=0, max=2**31, help="Fixes the split and the training.")]
 
 Sampler = Annotated[

@@ -38,6 +38,13 @@ def read_mnist(folder: Path) -> dict[str, tuple[np.ndarray, np.ndarray]]:
     return sets
 
 
+def reduce_to_6x6(images: np.ndarray) -> np.ndarray:
+    """Ward and Bambos's 36 features: drop a border of two pixels, and average each 4x4 square."""
+    if images.shape[1:] != (28, 28):
+        raise InputError(f"The 6x6 reduction is of 28x28 images, not of {images.shape[1]}x{images.shape[2]}.")
+    return images[:, 2:26, 2:26].reshape(-1, 6, 4, 6, 4).mean(axis=(2, 4), dtype=np.float32).reshape(-1, 36) / 255
+
+
 def mnist_dataset(folder: Path) -> Dataset:
     """Pixels from 0 to 1 as features, in the files' own split."""
     sets = read_mnist(folder)

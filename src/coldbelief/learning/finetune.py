@@ -37,12 +37,20 @@ class Task(Protocol):
         """None if there is no validation data."""
 
 
+class HeavyBall(NamedTuple):
+    """Plain momentum at a constant rate, with the share ``shrink`` taken off every weight at each update."""
+
+    momentum: float
+    shrink: float
+
+
 @dataclass(frozen=True)
 class Schedule:
     """AdamW, with a rate that rises over the first tenth of the updates and falls as a cosine.
 
     A running average of the weights is scored on validation data ``n_checks`` times. Training stops after
-    ``patience`` checks without a gain, and the best average is kept.
+    ``patience`` checks without a gain, and the best average is kept. With ``heavy_ball``, that rule replaces
+    AdamW, and nothing is averaged.
     """
 
     n_updates: int
@@ -52,6 +60,7 @@ class Schedule:
     n_shards: int = 1
     n_checks: int = 16
     patience: int = 6
+    heavy_ball: HeavyBall | None = None
 
     def rate(self, update: int) -> float:
         progress = (update + 0.5) / self.n_updates
@@ -87,20 +96,30 @@ class _Trainer(nn.Module):
         for other in others:
             torch._foreach_add_(totals, other)
         loss, *gradients = totals
+        with torch.no_grad():
+            if schedule.heavy_ball:
+                self._roll(gradients, schedule.learning_rate, schedule.heavy_ball)
+            else:
+                self._adamw(gradients, update, schedule)
+            memory = min(update + 1.0, max(schedule.n_updates / schedule.n_checks / 2, 1.0))
+            torch._foreach_lerp_(self._averaged[0], self._averaged[1], 1.0 if schedule.heavy_ball else 1 / memory)
+        return float(loss)
+
+    def _roll(self, gradients: list[Tensor], rate: float, rule: HeavyBall) -> None:
+        for weight, velocity, gradient in zip(self._weights, self.first_moments, gradients, strict=True):
+            weight.mul_(1 - rule.shrink).sub_(velocity.mul_(rule.momentum).add_(gradient), alpha=rate)
+
+    def _adamw(self, gradients: list[Tensor], update: int, schedule: Schedule) -> None:
         # The fused step walks memory in order, so each gradient must be laid out like its weight.
         gradients = [
             gradient if gradient.stride() == weight.stride() else torch.empty_like(weight).copy_(gradient)
             for gradient, weight in zip(gradients, self._weights, strict=True)
         ]
-        with torch.no_grad():
-            adamw(
-                list(self._weights), gradients, list(self.first_moments), list(self.second_moments), [],
-                [torch.tensor(float(update)) for _ in gradients], fused=True, amsgrad=False, beta1=0.9, beta2=0.99,
-                lr=schedule.rate(update), weight_decay=schedule.weight_decay, eps=1e-8, maximize=False,
-            )  # fmt: skip
-            memory = min(update + 1.0, max(schedule.n_updates / schedule.n_checks / 2, 1.0))
-            torch._foreach_lerp_(self._averaged[0], self._averaged[1], 1 / memory)
-        return float(loss)
+        adamw(
+            list(self._weights), gradients, list(self.first_moments), list(self.second_moments), [],
+            [torch.tensor(float(update)) for _ in gradients], fused=True, amsgrad=False, beta1=0.9, beta2=0.99,
+            lr=schedule.rate(update), weight_decay=schedule.weight_decay, eps=1e-8, maximize=False,
+        )  # fmt: skip
 
 
 def finetune(network: nn.Module, task: Task, schedule: Schedule, seed: int, checkpoint: Checkpoint) -> list[float]:

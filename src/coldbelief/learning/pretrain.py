@@ -41,7 +41,7 @@ class Rule:
 
     The step is ``learning_rate`` times a running mean of gradients, so momentum smooths without speeding up.
     With ``decay``, the rate holds for half of the run and then falls evenly to zero. ``sparsity`` is a target
-    for each hidden unit's mean.
+    for each hidden unit's mean. Each update takes the share ``shrink`` off the weights, outside both momentum and rate.
     """
 
     learning_rate: float
@@ -49,6 +49,7 @@ class Rule:
     weight_decay: float = 0.0
     sparsity: float | None = None
     sparsity_cost: float = 1.0
+    shrink: float = 0.0
     centred: bool = True
     decay: bool = True
 
@@ -113,6 +114,8 @@ def update(
     velocity = _blend(step, learner.velocity, rule.momentum) if learner.velocity and rule.momentum else step
     rate = rule.rate(progress)
     parameters = tuple(torch.add(old, move, alpha=rate) for old, move in zip(model.parameters, velocity, strict=True))
+    if rule.shrink:
+        parameters[0].sub_(model.parameters[0], alpha=rule.shrink)
     after = Learner(model.with_parameters(parameters), velocity, means, estimate.state, learner.n_updates + 1)
     return after, estimate.diagnostics
 

@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 from coldbelief.annealing.layout import Layout
 from coldbelief.annealing.topology import WorkingGraph, perfect_graph
 from coldbelief.report.drawing import COLOURS, GREY, as_svg
-from coldbelief.studies.compare import interval
+from coldbelief.studies.trials import interval
 
 _ROWS = {
     "log_likelihood": "Log-likelihood (nats a row)",

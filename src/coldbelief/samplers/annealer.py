@@ -178,7 +178,7 @@ class Annealer(Sampler):
             return torch.from_numpy(reads.bits)
 
         if len(strengths) * len(factors) > 1:
-            drive = tuning.calibrate(model, drive, strengths, factors, read, rng)
+            drive = tuning.calibrate(model, drive, strengths, factors, self.n_steps, read, rng)
         return drive, sum(seconds)
 
     def _draw(self, model: Model, n_samples: int, drive: Drive, rng: np.random.Generator) -> _Draw:

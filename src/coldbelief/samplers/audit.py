@@ -3,16 +3,16 @@
 import math
 from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from coldbelief.models import Model, Moments
-from coldbelief.samplers.bridge import Particles, random_states
+from coldbelief.samplers.bridge import Particles
 
 N_POPULATIONS = 8
 THRESHOLD = 3.0
 USELESS_HEAD_START = 0.05
+_PAIRS = 256
 
 
 class Finding(NamedTuple):
@@ -32,16 +32,25 @@ class Finding(NamedTuple):
 def audit(model: Model, reads: Tensor, bridged: Particles, controls: Particles) -> Finding:
     each = torch.stack([flatten(moments) for moments in controls.moments_by_population(model)])
     mean = each.mean(0)
-
-    def gap(moments: Moments) -> float:
-        return float((flatten(moments) - mean).square().mean().sqrt())
-
     # The controls together are as large as the chip's population, so a good chip is as noisy as their mean, and
     # the gap has twice that variance. The floor keeps rounding from deciding when one state has all the mass.
-    error = math.sqrt(2 * float((each - mean).square().mean()) / (len(each) - 1) + 1e-10)
-    noise = random_states(tuple(reads.shape), np.random.default_rng(0))
-    head_start = 1 - gap(model.moments(reads)) / (gap(model.moments(noise)) + 1e-10)
-    return Finding(gap(bridged.moments(model)) / error, max(head_start, 0.0))
+    variance = 2 * float((each - mean).square().mean()) / (len(each) - 1) + 1e-10
+    disagreement = math.sqrt(float((flatten(bridged.moments(model)) - mean).square().mean()) / variance)
+    return Finding(disagreement, _head_start(model, reads, controls))
+
+
+def _head_start(model: Model, reads: Tensor, controls: Particles) -> float:
+    """On the spins' means and a sample of their pairs, all of which are zero for random bits."""
+    problem = model.ising()
+    some = slice(None, None, len(problem.couplings) // _PAIRS + 1)
+
+    def statistics(states: Tensor, weights: Tensor) -> Tensor:
+        spins = states.T.to(torch.int8).contiguous() * 2 - 1
+        return torch.cat([spins, spins[problem.first[some]] * spins[problem.second[some]]]).float() @ weights
+
+    truth = statistics(controls.states.flatten(0, 1), controls.log_weights.flatten().softmax(0).float())
+    raw = statistics(reads, torch.full((len(reads),), 1 / len(reads)))
+    return max(1 - math.sqrt((raw - truth).square().mean() / (truth.square().mean() + 1 / len(reads))), 0.0)
 
 
 def flatten(moments: Moments) -> Tensor:

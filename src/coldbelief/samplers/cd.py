@@ -5,21 +5,31 @@ from dataclasses import dataclass
 import numpy as np
 from torch import Tensor
 
-from coldbelief.models import Model
+from coldbelief.models import Model, RestrictedModel
+from coldbelief.models.base import draw_bits
 from coldbelief.samplers.base import Estimate, Sampler, State
 
 
 @dataclass(eq=False, repr=False)
 class CD(Sampler):
-    """``k`` Gibbs steps from the data, sampling both layers.
+    """``k`` Gibbs steps from the batch, or from its first ``n_chains`` rows.
 
     It is biased unless ``k`` exceeds the mixing time, and never sees a mode that is far from the data.
+    Without ``sample_visible``, an RBM's visible units keep their means, as in some older code; such a chain
+    never converges to the model, however long it runs.
     """
 
     k: int = 1
+    n_chains: int | None = None
+    sample_visible: bool = True
 
     def prepare(self, model: Model) -> None:
-        self._require_counts(k=1)
+        self._require_counts(k=1, **({} if self.n_chains is None else {"n_chains": 1}))
 
     def estimate(self, model: Model, batch: Tensor, state: State, rng: np.random.Generator) -> Estimate:
-        return Estimate(model.data_moments(model.gibbs(batch, self.k, rng)), {}, {})
+        visible = batch[: self.n_chains]
+        if self.sample_visible or not isinstance(model, RestrictedModel):
+            return Estimate(model.data_moments(model.gibbs(visible, self.k, rng)), {}, {})
+        for _ in range(self.k):
+            visible = model.visible_means(draw_bits(model.hidden_means(visible), rng))
+        return Estimate(model.data_moments(visible), {}, {})

@@ -1,5 +1,6 @@
 """Exact moments and samples, by enumeration."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -12,28 +13,35 @@ from coldbelief.models import Model
 from coldbelief.models.base import bits_of
 from coldbelief.samplers.base import Estimate, Sampler, State
 
-MAX_UNITS = 24
 _CHUNK = 4096
 
 
 @dataclass(eq=False, repr=False)
 class Exact(Sampler):
-    """Sums over every state of the smaller layer (of a Gaussian RBM, the hidden one): at most 24 units."""
+    """Sums over every state of the smaller layer, or of a Gaussian RBM's hidden one.
+
+    Time doubles with each unit, so more than ``max_units`` are refused.
+    """
+
+    max_units: int = 24
 
     def prepare(self, model: Model) -> None:
-        if model.n_core > MAX_UNITS:
+        if model.n_core > self.max_units:
             raise TooLargeError(
-                f"The exact sampler would enumerate {model.n_core} units; the largest that fits is {MAX_UNITS}."
+                f"The exact sampler would enumerate {model.n_core} units; the largest that fits is {self.max_units}."
             )
 
     def estimate(self, model: Model, batch: Tensor, state: State, rng: np.random.Generator) -> Estimate:
-        precise = model.to(torch.float64)
-        probabilities = core_log_weights(precise).softmax(0)
-        totals = [torch.zeros_like(parameter) for parameter in precise.parameters]
+        precise, log_total = model.to(torch.float64), -math.inf
+        moments = [torch.zeros_like(parameter) for parameter in precise.parameters]
         for numbers in _chunks(model):
-            parts = precise.core_moments(bits_of(numbers, model.n_core), probabilities[numbers])
-            totals = [total + part for total, part in zip(totals, parts, strict=True)]
-        return Estimate(tuple(total.to(model.dtype) for total in totals), {}, {})
+            core = bits_of(numbers, model.n_core)
+            log_weights = precise.core_log_weight(core)
+            log_part = float(log_weights.logsumexp(0))
+            log_total = float(np.logaddexp(log_total, log_part))
+            for moment, part in zip(moments, precise.core_moments(core, log_weights.softmax(0)), strict=True):
+                moment.lerp_(part, math.exp(log_part - log_total))
+        return Estimate(tuple(moment.to(model.dtype) for moment in moments), {}, {})
 
     def sample(self, model: Model, n_samples: int, rng: np.random.Generator) -> Tensor:
         probabilities = core_log_weights(model.to(torch.float64)).softmax(0).numpy()

@@ -9,17 +9,18 @@ from torch import Tensor
 
 from coldbelief.models import Model
 from coldbelief.samplers.audit import flatten
-from coldbelief.samplers.bridge import bridge_from_noise
+from coldbelief.samplers.bridge import bridge, bridge_from_noise
 from coldbelief.samplers.temperature import Temperature, estimate_temperature
 
 SCALE_BOUNDS = 0.02, 1.0
-# Reads are kept a little hot: the bridge can cool them, but cannot bring back a mode that froze out.
-_BETA_BOUNDS = 0.6, 0.9
+# Reads are kept hot. Colder ones look better, but froze with the wrong weight in each mode, which the bridge cannot
+# mend and the audit is too noisy to see.
+_BETA_BOUNDS = 0.35, 0.55
 STRENGTHS = 1.0, 0.6
 SCALE_FACTORS = 1.0, 0.75, 1.3
 _REFERENCE_STEPS, _REFERENCE_SAMPLES = 100, 2048
 # A rival must beat the present settings by more than sampling noise would.
-_WORTH_CHANGING = 0.85
+_WORTH_CHANGING = 0.75
 
 
 class Drive(NamedTuple):
@@ -27,7 +28,7 @@ class Drive(NamedTuple):
 
     scale: float = 0.25
     chain_strength: float = 1.0
-    beta: float = 0.8
+    beta: float = 0.5
 
     def follow(self, used_scale: float, temperature: Temperature) -> "Drive":
         """A damped and bounded step, smaller the less sure the measurement is."""
@@ -46,10 +47,11 @@ def calibrate(
     drive: Drive,
     strengths: Sequence[float],
     factors: Sequence[float],
+    n_steps: int,
     read: Callable[[Drive], Tensor],
     rng: np.random.Generator,
 ) -> Drive:
-    """Of a few nearby settings, the one whose raw reads have the moments closest to a long classical run's."""
+    """Of a few nearby settings, the one whose bridged reads have the moments closest to a long classical run's."""
     reference = flatten(bridge_from_noise(model, 1, _REFERENCE_SAMPLES, _REFERENCE_STEPS, rng).moments(model))
     trials = []
     for strength in strengths:
@@ -58,14 +60,11 @@ def calibrate(
             scale = drive.scale * factor * (strength / drive.chain_strength if len(factors) > 1 else 1.0)
             rival = Drive(scale, strength, drive.beta)
             states = read(rival)
-            error = float((flatten(model.moments(states)) - reference).square().mean().sqrt())
+            beta = min(estimate_temperature(model, states).beta, 1.0)
+            moments = bridge(model, states[None], beta, n_steps, rng).moments(model)
+            error = float((flatten(moments) - reference).square().mean().sqrt())
             if (factor, strength) == (1.0, drive.chain_strength):
                 trials.append((error * _WORTH_CHANGING, drive))
             else:
-                trials.append(
-                    (
-                        error,
-                        rival._replace(beta=float(np.clip(estimate_temperature(model, states).beta, *_BETA_BOUNDS))),
-                    )
-                )
+                trials.append((error, rival._replace(beta=float(np.clip(beta, *_BETA_BOUNDS)))))
     return min(trials)[1]

@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import torch
-from scipy import stats
 from torch import Tensor
 
 from coldbelief.annealing.layout import Layout
@@ -28,6 +27,7 @@ from coldbelief.samplers.base import State
 from coldbelief.samplers.names import opened, sampler_for
 from coldbelief.studies.inputs import Inputs, inputs_for_training
 from coldbelief.studies.recipe import Recipe
+from coldbelief.studies.trials import interval
 
 CONTROLS = ("population", "none")
 MEASURES = ("accuracy", "log_likelihood", "gradient_error")
@@ -100,14 +100,6 @@ def compare(
         "seeds": [recipe.seed + trial for trial in range(n_seeds)],
     }
     return Comparison(metrics, trials, solver.graph, layout)
-
-
-def interval(values: pd.Series) -> dict[str, float] | None:
-    """The mean over seeds and its 95% interval, by Student's t."""
-    if values.isna().any():
-        return None
-    mean, half = float(values.mean()), float(stats.t.ppf(0.975, len(values) - 1) * values.sem())
-    return {"mean": mean, "low": mean - half, "high": mean + half}
 
 
 def _verdict(chip: str, gaps: dict[str, Any], head_start: float) -> str:

@@ -1,6 +1,5 @@
 """Cross-validation: every row is predicted by a model that never saw its group."""
 
-import math
 from pathlib import Path
 from typing import NamedTuple
 
@@ -45,8 +44,7 @@ def cross_validate(
     checkpoint: Path | None = None,
 ) -> tuple[Result, Fitted | None]:
     """Uses the data's own folds if it has them. With ``refit``, also returns a model of all the data."""
-    if n_jobs > 1 and recipe.names_chip and recipe.chosen_sampler.device.budget.seconds < math.inf:
-        raise InputError("Separate processes cannot share a budget of chip time. Leave out --jobs.")
+    recipe.check_jobs(n_jobs)
     check_trainable(data)
     own = given_folds(data)
     if own is not None and n_folds not in (None, len(np.unique(own))):

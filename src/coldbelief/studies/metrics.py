@@ -27,6 +27,10 @@ Draws = dict[tuple[str, ...], np.ndarray]
 """Each metric on the data itself, followed by its value on every resample."""
 
 
+def is_negative(label: str) -> bool:
+    return bool(_NEGATIVE.search(label))
+
+
 def positive_class(classes: Sequence[str], asked: str | None) -> str | None:
     """Of two classes, the one that is not named as benign, or else the last. With more, there is none."""
     if asked is not None:
@@ -36,7 +40,7 @@ def positive_class(classes: Sequence[str], asked: str | None) -> str | None:
         return matches[0]
     if len(classes) != 2:
         return None
-    return classes[0] if _NEGATIVE.search(classes[1]) and not _NEGATIVE.search(classes[0]) else classes[1]
+    return classes[0] if is_negative(classes[1]) and not is_negative(classes[0]) else classes[1]
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """The choices that the command line offers about a model, and the estimator that they make."""
 
+import math
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -24,6 +25,8 @@ class Recipe:
     layers: tuple[int, ...] | None = None
     epochs: int | None = None
     pretrain_updates: int | None = None
+    learning_rate: float | None = None
+    weight_decay: float | None = None
     image_size: int | None = None
     labelled_groups: int | None = None
     positive: str | None = None
@@ -47,7 +50,16 @@ class Recipe:
             else self.sampler or "auto"
         )
 
+    def check_jobs(self, n_jobs: int) -> None:
+        if n_jobs > 1 and self.names_chip and self.chosen_sampler.device.budget.seconds < math.inf:
+            raise InputError("Separate processes cannot share a budget of chip time. Leave out --jobs.")
+
     def settings(self, layers_name: str, seed: int) -> dict[str, Any]:
-        given = {layers_name: self.layers, "max_epochs": self.epochs, "pretrain_updates": self.pretrain_updates}
+        given: dict[str, Any] = {
+            layers_name: self.layers,
+            "max_epochs": self.epochs,
+            "pretrain_updates": self.pretrain_updates,
+        }
+        given |= {"learning_rate": self.learning_rate, "weight_decay": self.weight_decay}
         chosen = {name: value for name, value in given.items() if value is not None}
         return {**chosen, "sampler": self.chosen_sampler, "random_state": seed}

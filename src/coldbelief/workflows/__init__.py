@@ -12,6 +12,9 @@ _HOMES = {
     "evaluate": "workflows.training",
     "demo": "workflows.training",
     "compare": "workflows.comparing",
+    "tune": "workflows.searching",
+    "reproduce": "workflows.searching",
+    "fetch": "data.fetch",
     "predict": "workflows.prediction",
 }
 __all__ = list(_HOMES)

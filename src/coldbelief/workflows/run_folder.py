@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
 import filelock
 import numpy as np
@@ -99,3 +100,17 @@ def read_fitted(run: Path) -> Fitted:
     with read_tensors(companion, "baseline") as (tensors, metadata):
         weights, bias, seen, groups = (tensors[name].numpy() for name in ("weights", "bias", "seen", "seen_groups"))
         return Fitted(model, LinearBaseline(weights, bias), seen, groups, metadata["positive"] or None)
+
+
+def read_tuned(folder: Path, seed: int, test_fold: int | None) -> dict[str, Any]:
+    """The settings that ``tune`` found. On another split, its validation rows would be among the test rows."""
+    try:
+        found = json.loads((folder / "metrics.json" if folder.is_dir() else folder).read_bytes())
+        settings = {name: float(found["settings"][name]) for name in ("learning_rate", "weight_decay")}
+        split = found["seed"], found["test_fold"]
+    except (OSError, ValueError, LookupError, TypeError) as error:
+        raise InputError(f"{folder} does not hold the result of coldbelief tune.") from error
+    if split[1] != test_fold or (test_fold is None and split[0] != seed):
+        wanted = f"--seed {split[0]} and no --test-fold" if split[1] is None else f"--test-fold {split[1]}"
+        raise InputError(f"{folder} was tuned on another split, which would leak into the test data. Use {wanted}.")
+    return settings

@@ -1,5 +1,6 @@
 """The commands that fill a run folder. Each returns what it wrote to ``metrics.json``."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +10,7 @@ from coldbelief.data.sources import read_dataset
 from coldbelief.studies import holdout
 from coldbelief.studies.crossval import cross_validate
 from coldbelief.studies.recipe import Recipe
-from coldbelief.workflows.run_folder import claim, read_fitted, write_result
+from coldbelief.workflows.run_folder import claim, read_fitted, read_tuned, write_result
 
 _DEMO_NOTE = "The images are generated: they imitate stained tissue and show no real disease."
 
@@ -21,11 +22,15 @@ def train(
     columns: Columns | None = None,
     *,
     test_fold: int | None = None,
+    tuned: str | Path | None = None,
 ) -> dict[str, Any]:
     """Train a model, and test it on groups that it never saw. The same call resumes an interrupted one."""
+    recipe = recipe or Recipe()
+    if tuned is not None:
+        recipe = replace(recipe, **read_tuned(Path(tuned), recipe.seed, test_fold))
     with claim(Path(out)) as work:
         dataset = read_dataset(Path(data), columns or Columns())
-        result, fitted = holdout.train_and_test(dataset, recipe or Recipe(), test_fold, work)
+        result, fitted = holdout.train_and_test(dataset, recipe, test_fold, work)
         write_result(Path(out), result, fitted)
     return result.metrics
 

@@ -1,0 +1,42 @@
+"""The figures of the reproduction, and of a search."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import matplotlib
+import numpy as np
+from matplotlib.figure import Figure
+
+from coldbelief.report.drawing import COLOURS, GREY, as_svg
+
+
+@as_svg
+def accuracy_curves(curves: dict[str, np.ndarray], pre: Sequence[int], post: Sequence[int]) -> Figure:
+    """Each sampler's accuracies have shape (pre-training lengths, trials, post-training counts)."""
+    figure = Figure((11, 3.3))
+    panels = figure.subplots(1, len(curves), sharey=True)
+    shades = matplotlib.colormaps["viridis"](np.linspace(0.85, 0, len(post)))
+    for axes, (name, scores) in zip(panels, curves.items(), strict=True):
+        axes.axhline(0.1, color=GREY, linewidth=0.6, linestyle="--")
+        for count, colour, trials in zip(post, shades, scores.transpose(2, 0, 1), strict=True):
+            axes.fill_between(pre, trials.min(axis=1), trials.max(axis=1), color=colour, alpha=0.2, linewidth=0)
+            axes.plot(pre, trials.mean(axis=1), color=colour, marker="o", markersize=3, label=str(count))
+        axes.set(title=name, xlabel="Pre-training iterations", ylim=(0, 1))
+    panels[0].set_ylabel("Test accuracy")
+    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside right center", title="Post-training")
+    return figure
+
+
+@as_svg
+def search_path(points: Sequence[dict[str, Any]], chosen: dict[str, float]) -> Figure:
+    figure = Figure((11, 3))
+    for axes, name in zip(figure.subplots(1, len(chosen), sharey=True), chosen, strict=True):
+        values, trials = zip(
+            *((point["value"], point["accuracies"]) for point in points if point["setting"] == name), strict=True
+        )
+        axes.plot(values, trials, ".", color=GREY)
+        axes.plot(values, np.mean(trials, axis=1), marker="o", color=COLOURS[0])
+        axes.axvline(chosen[name], color=COLOURS[1], linewidth=1)
+        axes.set(xlabel=name.replace("_", " "), xscale="linear" if "momentum" in name else "log")
+    figure.axes[0].set_ylabel("Validation accuracy")
+    return figure

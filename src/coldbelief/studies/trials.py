@@ -1,0 +1,61 @@
+"""Many small, independent runs: in parallel, each done once however often a command is restarted."""
+
+import hashlib
+import json
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import joblib
+import numpy as np
+from scipy import stats
+
+from coldbelief.files import write_atomically
+from coldbelief.progress import listening, track
+
+Outcome = dict[str, Any]
+
+
+@dataclass
+class TrialRunner:
+    """``function`` takes a trial, whose ``repr`` must say all about it, and returns what JSON can hold.
+
+    ``fingerprint`` stands for everything else that the function depends on.
+    """
+
+    function: Callable[[Any], Outcome]
+    fingerprint: str
+    folder: Path | None = None
+    n_jobs: int = 1
+    _done: dict[str, Outcome] = field(default_factory=dict)
+
+    def run(self, task: str, trials: Sequence[Any]) -> list[Outcome]:
+        keys = [hashlib.sha256(f"{self.fingerprint}{trial!r}".encode()).hexdigest()[:24] for trial in trials]
+        new = {key: trial for key, trial in zip(keys, trials, strict=True) if key not in self._done}
+        calls = (
+            joblib.delayed(_once)(self.function, trial, self.folder and self.folder / f"{key}.json")
+            for key, trial in new.items()
+        )
+        outcomes = joblib.Parallel(self.n_jobs, return_as="generator")(calls)
+        self._done.update(zip(new, list(track(task, outcomes, len(new))), strict=True))
+        return [self._done[key] for key in keys]
+
+
+def _once(function: Callable[[Any], Outcome], trial: Any, path: Path | None) -> Outcome:
+    if path and path.exists():
+        return json.loads(path.read_bytes())
+    with listening(lambda task, done, total: None):
+        text = json.dumps(function(trial))
+    if path:
+        write_atomically(path, text)
+    return json.loads(text)
+
+
+def interval(values: Any) -> dict[str, float] | None:
+    """The mean over trials and its 95% interval, by Student's t; None if any trial has no value."""
+    values = np.asarray(values, float)
+    if np.isnan(values).any():
+        return None
+    mean, half = float(values.mean()), float(stats.t.ppf(0.975, len(values) - 1) * stats.sem(values))
+    return {"mean": mean, "low": mean - half, "high": mean + half}

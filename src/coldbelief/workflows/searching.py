@@ -1,0 +1,87 @@
+"""The commands that run many small trials: tuning, and reproducing the paper."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from coldbelief.data.dataset import Columns
+from coldbelief.data.sources import read_dataset
+from coldbelief.errors import InputError
+from coldbelief.progress import log
+from coldbelief.report import page
+from coldbelief.report.paper import accuracy_curves, search_path
+from coldbelief.studies import tune as tuning
+from coldbelief.studies.paper import claims, lung
+from coldbelief.studies.paper.experiments import ASSUMED, CHIPS, POST, SCALES, Experiments
+from coldbelief.studies.paper.protocol import TABLE_1
+from coldbelief.studies.recipe import Recipe
+from coldbelief.studies.trials import interval
+from coldbelief.workflows.run_folder import claim, write_outputs
+
+
+def tune(
+    data: str | Path,
+    out: str | Path,
+    recipe: Recipe | None = None,
+    columns: Columns | None = None,
+    *,
+    test_fold: int | None = None,
+    jobs: int = 1,
+) -> dict[str, Any]:
+    """Search the fine-tuning settings on validation data. `train` takes the folder as ``tuned``."""
+    recipe = recipe or Recipe()
+    with claim(Path(out)) as work:
+        found = tuning.tune(read_dataset(Path(data), columns or Columns()), recipe, test_fold, jobs, work)
+        metrics = {**found._asdict(), "data": Path(data).resolve().name, "seed": recipe.seed, "test_fold": test_fold}
+        figures = {"search": search_path(found.points, found.settings)}
+        write_outputs(Path(out), {}, figures, page.render("tuning.html", m=metrics, figures=figures), metrics)
+    return metrics
+
+
+def reproduce(
+    mnist: str | Path, out: str | Path, *, scale: str = "default", lung_data: str | Path | None = None, jobs: int = -1
+) -> dict[str, Any]:
+    """The paper's experiments at the ``"quick"``, ``"default"`` or ``"full"`` scale, beside its own figures."""
+    if scale not in SCALES or not Path(mnist).is_dir():
+        raise InputError(f"This needs a folder of MNIST's files, not {mnist}, and a scale from: {', '.join(SCALES)}.")
+    chosen = SCALES[scale]
+    with claim(Path(out)) as work:
+        images = lung.choose_images(read_dataset(Path(lung_data), Columns())) if lung_data else None
+        study = Experiments(Path(mnist), chosen, jobs, work)
+        log.info("Reduced: %s.", "; ".join(chosen.reductions()) or "nothing")
+        readings = study.readings()
+        closest = readings[0]["reading"] if chosen.longest == SCALES["full"].longest else ASSUMED
+        curves, checks, exactness = (
+            study.curves(closest, [*TABLE_1, *CHIPS]),
+            study.checks(closest),
+            study.exactness(closest),
+        )
+        own_table = study.own_table(closest) if chosen.tunes else {}
+        figures = {"figure6": accuracy_curves(curves, chosen.pre, POST)}
+        for name, own in own_table.items():
+            figures[f"search-{name}"] = search_path(own["points"], own["settings"])
+            own |= {column: interval(own[column]) for column in ("test", "test_without_pretraining")}
+        metrics = _as_json(
+            {
+                "reduced": chosen.reductions(),
+                "claims": claims.judge(chosen, curves, checks, exactness),
+                "defaults": interval(study.defaults()),
+                "reading": closest,
+                "readings": readings,
+                "curves": {"pre": chosen.pre, "post": POST, **curves},
+                "unsampled": interval(checks["visibles unsampled"]),
+                "exactness": exactness,
+                "own_table": own_table,
+                "lung": images and lung.lung_experiment(images, Recipe(), work / "lung"),
+            }
+        )
+        report = page.render("paper.html", m=metrics, figures=figures, table_1=TABLE_1, tolerance=claims.TOLERANCE)
+        write_outputs(Path(out), {}, figures, report, metrics)
+    return metrics
+
+
+def _as_json(values: dict[str, Any]) -> dict[str, Any]:
+    """With lists for arrays, and None for the NaN of a trial that diverged."""
+    return json.loads(json.dumps(values, default=np.ndarray.tolist), parse_constant=lambda name: None)
