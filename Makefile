@@ -8,7 +8,7 @@ demo: .venv/installed
 	$(BIN)/coldbelief demo --out demo-run/$$(date +%Y%m%d-%H%M%S)
 
 test: .venv/installed-extras
-	$(BIN)/pytest
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2
 
 lint: .venv/installed-extras
 	$(BIN)/ruff check .

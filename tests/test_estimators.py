@@ -185,7 +185,9 @@ def test_a_sampler_of_ones_own_needs_one_method_and_is_not_saved_as_code(tmp_pat
 
 
 @pytest.mark.parametrize(
-    "sampler", ["annealer", "none", Annealer(SimulatedAnnealingSampler(), chip_options={"num_sweeps": 20})], ids=str
+    "sampler",
+    ["annealer", "none", Annealer(SimulatedAnnealingSampler(), chip_options={"num_sweeps": 20})],
+    ids=["chip", "control", "dimod"],
 )
 def test_nbmf_finds_planted_parts(sampler, rng, tmp_path):
     X = (rng.random((90, 4)) < 0.5) @ np.kron(np.eye(4), 1 + rng.random(5))

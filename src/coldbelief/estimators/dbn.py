@@ -255,9 +255,8 @@ class DBNClassifier(StackClassifier):
         self.network_.load_state_dict(unnest(tensors, "network"))
         self.rbms_ = []
         for depth, (visible, seed) in enumerate(fitted["rbms"]):
-            rbm = RBM(
-                self._sizes[depth + 1], visible=visible, standardise=False, sampler=self.sampler, random_state=seed
-            )
+            sampler = self.pretraining_[depth]["sampler"] if self.sampler == "auto" else self.sampler
+            rbm = RBM(self._sizes[depth + 1], visible=visible, standardise=False, sampler=sampler, random_state=seed)
             rbm.n_features_in_ = self._sizes[depth]
             rbm._restore(unnest(tensors, f"rbm{depth}"), {"visible_": visible})
             self.rbms_.append(rbm)

@@ -91,14 +91,16 @@ class StackClassifier(ClassifierMixin, Estimator):
         ``n_updates`` is for each layer that is on a chip.
         """
         choice = default if self.sampler is None else self.sampler
-        with opened(choice):
+        sampler = Annealer() if choice in ("auto", "annealer") else choice
+        with opened(sampler):
             samplers = []
             for number, shape in enumerate([] if choice == "none" else shapes, 1):
+                falls_back = choice == "auto" and not sampler.fits(shape)
                 try:
-                    samplers.append(sampler_for(choice, shape))
+                    samplers.append(sampler_for("pcd" if falls_back else sampler, shape))
                 except TooLargeError as error:
                     raise TooLargeError(f"Layer {number}: {error}") from error
-            announce([(sampler, shape, n_updates) for sampler, shape in zip(samplers, shapes, strict=False)])
+            announce([(each, shape, n_updates) for each, shape in zip(samplers, shapes, strict=False)])
             yield samplers
 
     def _export_shared(self) -> dict[str, Any]:

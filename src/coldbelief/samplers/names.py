@@ -24,11 +24,8 @@ SAMPLERS: dict[str, type[Sampler]] = {
 
 
 def sampler_for(choice: Sampler | str, model: Model) -> Sampler:
-    """The chosen sampler, prepared for the model. ``"auto"`` is the annealer if the model fits, else PCD."""
-    if choice == "auto":
-        annealer = Annealer()
-        choice = annealer if annealer.fits(model) else PCD()
-    elif isinstance(choice, str) and choice in SAMPLERS:
+    """The chosen sampler, prepared for the model."""
+    if isinstance(choice, str) and choice in SAMPLERS:
         choice = SAMPLERS[choice]()
     if not isinstance(choice, Sampler):
         raise InputError(f"The sampler {choice!r} is not available. Give a Sampler, or one of: {', '.join(SAMPLERS)}.")
