@@ -13,7 +13,7 @@ from coldbelief.samplers.tuning import Drive, calibrate
 
 N_RUNS = 16
 CLAIMING = {
-    "pcd": PCD(n_chains=2048),
+    "pcd": PCD(k=10, n_chains=2048),
     "tempering": Tempering(k=5, n_chains=2048, n_temperatures=5),
     "population": Population(n_samples=2048),
     "annealer": Annealer(n_samples=2048),

@@ -1,9 +1,10 @@
 """The protocol that every sampler follows."""
 
 import copy
+import math
 from abc import ABC, abstractmethod
 from numbers import Integral
-from typing import Any, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 from sklearn.base import BaseEstimator
@@ -31,7 +32,10 @@ class Sampler(BaseEstimator, ABC):
     """Settings only: all that changes during training is in the `State`, and all chance is in ``rng``.
 
     Training runs inside ``with sampler:``, so a sampler can hold a connection for that long.
+    ``fastest_rate`` caps a learning rate that is chosen automatically.
     """
+
+    fastest_rate: ClassVar[float] = math.inf
 
     @abstractmethod
     def estimate(self, model: Model, batch: Tensor, state: State, rng: np.random.Generator) -> Estimate:
