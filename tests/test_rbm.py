@@ -224,3 +224,9 @@ def test_a_budget_can_be_rehearsed_and_raised(tmp_path):
     rbm.set_params(sampler__chip_seconds=1.0).fit(BARS, checkpoint=tmp_path)
     assert rbm.sampler.device.budget.spent == pytest.approx(sum(rbm.history_["chip_seconds"]))
     np.testing.assert_array_equal(rbm.components_, machine().fit(BARS).components_)
+
+
+def test_the_automatic_rate_yields_to_stuck_chains():
+    X = bars_and_stripes(5)
+    automatic = RBM(25, random_state=0).fit(X)
+    assert automatic.score(X) > RBM(25, learning_rate=automatic.learning_rate_, random_state=0).fit(X).score(X) + 0.5

@@ -149,14 +149,14 @@ def test_the_scale_follows_the_temperature_within_bounds(chip_beta, bound, rng):
     model, state = random_model("binary", 1.0), {}
     sampler = Annealer(Oracle(lambda log_weights, spins: chip_beta * log_weights))
     for _ in range(25):
-        _, state, diagnostics = sampler.estimate(model, None, state, rng)
+        _, state, diagnostics, _ = sampler.estimate(model, None, state, rng)
     assert diagnostics["scale"] == pytest.approx(bound or 0.5 / chip_beta, rel=0.2)
 
 
 def test_tempering_moves_its_rungs_to_where_swaps_fail(rng):
     model, sampler, state, rates = two_modes(12), Tempering(n_chains=256, n_temperatures=6), {}, []
     for _ in range(120):
-        _, state, diagnostics = sampler.estimate(model, None, state, rng)
+        _, state, diagnostics, _ = sampler.estimate(model, None, state, rng)
         rates.append(diagnostics["lowest_swap_rate"])
     assert np.mean(rates[-10:]) > 1.5 * np.mean(rates[:3])
     assert state["betas"][[0, -1]].tolist() == [0, 1]

@@ -26,7 +26,7 @@ from coldbelief.learning.threads import reproducible_threads
 from coldbelief.models import Model
 from coldbelief.samplers import Sampler, partition
 from coldbelief.samplers.annealer import announce
-from coldbelief.samplers.names import SAMPLERS, opened, sampler_for, to_json
+from coldbelief.samplers.names import opened, sampler_for, to_json
 
 _AUTO_EPOCHS, _AUTO_UPDATES = 10, 1000
 _FEWEST_ROWS_TO_SCALE = 8
@@ -78,7 +78,7 @@ class Machine(Estimator):
 
     def _rule(self, decay: bool) -> Rule:
         rate = self.learning_rate_ if self.learning_rate == "auto" else self.learning_rate
-        return Rule(rate, self.momentum, self.weight_decay, decay=decay)
+        return Rule(rate, self.momentum, self.weight_decay, decay=decay, yields=self.learning_rate == "auto")
 
     def fit(self, X: Any, y: Any = None, *, checkpoint: str | Path | None = None) -> Self:
         """Train from scratch. With a ``checkpoint`` folder, the same call resumes and ends with the same model."""
@@ -96,7 +96,7 @@ class Machine(Estimator):
     def _fit(self, X: Any, n_updates: int, seed: int, checkpoint: Checkpoint, layer: str | None) -> None:
         with reproducible_threads():
             model = self._start(X, stream(seed, "start"))
-            self.learning_rate_ = self._automatic_rate(model, X)
+            self.learning_rate_ = self._rate_for(model, self._rows(X).survey())
             self._train(X, Learner(model), self._rule(decay=True), n_updates, seed, checkpoint, layer)
         self._reset_random()
 
@@ -109,7 +109,7 @@ class Machine(Estimator):
         with reproducible_threads():
             model = self._start(X, stream(seed, "start")) if first else self._model().to(torch.float32)
             if not hasattr(self, "learning_rate_"):
-                self.learning_rate_ = self._automatic_rate(model, X)
+                self.learning_rate_ = self._rate_for(model, self._rows(X).survey())
             if first and hasattr(self, "scale_") and X.shape[0] < _FEWEST_ROWS_TO_SCALE:
                 self._forget()
                 raise InputError(
@@ -231,10 +231,6 @@ class Machine(Estimator):
 
     def _sampler(self, model: Model) -> Sampler:
         return sampler_for(self.sampler or "pcd", model)
-
-    def _automatic_rate(self, model: Model, X: Any) -> float:
-        kind = SAMPLERS.get(self.sampler or "pcd", Sampler) if not isinstance(self.sampler, Sampler) else self.sampler
-        return min(self._rate_for(model, self._rows(X).survey()), kind.fastest_rate)
 
     def _train(
         self, X: Any, learner: Learner, rule: Rule, n_updates: int, seed: int, checkpoint: Checkpoint, layer: str | None

@@ -52,9 +52,12 @@ class Rule:
     shrink: float = 0.0
     centred: bool = True
     decay: bool = True
+    yields: bool = False
 
-    def rate(self, progress: float) -> float:
-        return self.learning_rate * (min(1.0, 2 * (1 - progress)) if self.decay else 1.0)
+    def rate(self, progress: float, fastest: float) -> float:
+        """With ``yields``, no more than the sampler says that it can follow."""
+        rate = min(self.learning_rate, fastest) if self.yields else self.learning_rate
+        return rate * (min(1.0, 2 * (1 - progress)) if self.decay else 1.0)
 
 
 class Learner(NamedTuple):
@@ -112,7 +115,7 @@ def update(
         gradient[0].addr_(push, means[0])
     step = model.centre(tuple(gradient), means) if rule.centred else tuple(gradient)
     velocity = _blend(step, learner.velocity, rule.momentum) if learner.velocity and rule.momentum else step
-    rate = rule.rate(progress)
+    rate = rule.rate(progress, estimate.fastest_rate)
     parameters = tuple(torch.add(old, move, alpha=rate) for old, move in zip(model.parameters, velocity, strict=True))
     if rule.shrink:
         parameters[0].sub_(model.parameters[0], alpha=rule.shrink)

@@ -4,7 +4,7 @@ import copy
 import math
 from abc import ABC, abstractmethod
 from numbers import Integral
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from sklearn.base import BaseEstimator
@@ -23,19 +23,19 @@ _SEPARATING_SWEEPS = 20
 
 
 class Estimate(NamedTuple):
+    """``fastest_rate`` caps this update's learning rate, unless the user chose one."""
+
     moments: Moments
     state: State
     diagnostics: dict[str, float]
+    fastest_rate: float = math.inf
 
 
 class Sampler(BaseEstimator, ABC):
     """Settings only: all that changes during training is in the `State`, and all chance is in ``rng``.
 
     Training runs inside ``with sampler:``, so a sampler can hold a connection for that long.
-    ``fastest_rate`` caps a learning rate that is chosen automatically.
     """
-
-    fastest_rate: ClassVar[float] = math.inf
 
     @abstractmethod
     def estimate(self, model: Model, batch: Tensor, state: State, rng: np.random.Generator) -> Estimate:

@@ -1,7 +1,6 @@
 """Persistent contrastive divergence (Tieleman, 2008)."""
 
 from dataclasses import dataclass
-from typing import ClassVar
 
 import numpy as np
 from torch import Tensor
@@ -12,6 +11,8 @@ from coldbelief.samplers.bridge import bridge_from_noise
 
 _STARTING_STEPS = 20
 _SWEEP_BUDGET = 520_000
+# Any faster, and a model with sharp modes runs away from chains that hardly move.
+_STUCK_RATE = 0.25
 
 
 @dataclass(eq=False, repr=False)
@@ -24,9 +25,6 @@ class PCD(Sampler):
     k: int | None = None
     n_chains: int = 128
 
-    # Any faster, and a model with sharp modes runs away from its chains.
-    fastest_rate: ClassVar[float] = 0.25
-
     def prepare(self, model: Model) -> None:
         self._require_counts(n_chains=1, **({} if self.k is None else {"k": 1}))
 
@@ -35,5 +33,14 @@ class PCD(Sampler):
             chains = state["chains"]
         else:
             chains = bridge_from_noise(model, 1, self.n_chains, _STARTING_STEPS, rng).resample(self.n_chains, rng)
-        chains = model.sweep(chains, 1.0, self.k or min(max(_SWEEP_BUDGET // model.n_bits**2, 5), 100), rng)
-        return Estimate(model.moments(chains), {"chains": chains}, {})
+        moved = model.sweep(chains, 1.0, self.k or min(max(_SWEEP_BUDGET // model.n_bits**2, 5), 100), rng)
+        memory = _memory(chains.numpy(), moved.numpy())
+        return Estimate(
+            model.moments(moved), {"chains": moved}, {"memory": memory}, _STUCK_RATE / max(memory, 1e-3) ** 0.5
+        )
+
+
+def _memory(before: np.ndarray, after: np.ndarray) -> float:
+    """From 0, if chains end as far from their own start as from another's, to 1 if they have not moved."""
+    apart = np.count_nonzero(np.roll(before, 1, axis=0) != after)
+    return max(1 - np.count_nonzero(before != after) / apart, 0.0) if apart else 1.0

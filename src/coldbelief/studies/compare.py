@@ -173,6 +173,6 @@ def _judge_layer(model: Model, rows: Tensor, choice: Sampler | str, seed: int) -
         truth, errors = reference.estimate(model, rows, {}, rng).moments[0], []
         state: State = {}
         for _ in range(_SETTLING + _PROBES):
-            moments, state, _ = sampler.estimate(model, rows[rng.integers(len(rows), size=512)], state, rng)
+            moments, state, *_ = sampler.estimate(model, rows[rng.integers(len(rows), size=512)], state, rng)
             errors.append(float((moments[0] - truth).square().mean()))
     return {"log_likelihood": log_likelihood, "gradient_error": float(np.sqrt(np.mean(errors[_SETTLING:])))}
