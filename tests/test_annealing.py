@@ -96,7 +96,7 @@ def chip_alone_error(chip, kind, rng):
     pilot = Device(chip).read(model.ising(), 5000, 0.3, 1.0, rng).bits
     scale = 0.3 / max(estimate_temperature(model, torch.tensor(pilot)).beta, 1.0)
     bits = np.vstack([Device(chip).read(model.ising(), 5000, scale, 1.0, rng).bits for _ in range(6)])
-    beta = estimate_temperature(model, torch.tensor(bits)).beta
+    beta = np.mean([estimate_temperature(model, part).beta for part in torch.tensor(bits).chunk(30)])
     spins, read = (
         2 * np.c_[all_states(model.n_bits), np.ones(2**model.n_bits)] - 1,
         2.0 * np.c_[bits, np.ones(len(bits))] - 1,
@@ -159,7 +159,7 @@ def test_columns_are_found_by_label_and_rows_weighted_by_occurrences(rng):
 def test_tied_chains_get_a_fair_coin(rng):
     problem = GaussianRBM.blank(1, 1).ising()
     layout = Layout(WorkingGraph([0, 1], [(0, 1)], None), [[[0, 1]]], problem)
-    bits, broken = layout.read_out(np.tile(np.int8([1, -1]), (10_000, 1)), np.int8([1, 1]), rng)
+    bits, broken = layout.read_out(np.tile(np.int8([[1], [-1]]), 10_000), np.int8([1, 1]), rng)
     assert (broken, bits.mean()) == (1.0, pytest.approx(0.5, abs=0.02))
 
 

@@ -70,7 +70,7 @@ def test_temperature_is_recovered(beta, rng):
     model = random_model("binary", 1.0)
     states = all_states(9)[rng.choice(512, 5000, p=probabilities(model, beta))]
     found = estimate_temperature(model, torch.tensor(states, dtype=torch.uint8))
-    assert abs(found.beta - beta) < 6 * found.error < 0.2
+    assert abs(found.beta - beta) < 6 * found.error < 0.4
 
 
 def two_modes(size):

@@ -34,7 +34,8 @@ class Layout:
         if len(set(positions.tolist()) & set(range(len(graph.labels)))) < len(positions) or not self.lengths.all():
             raise ValueError("chains overlap, are empty or use a qubit that the chip lacks")
         self.labels = [graph.labels[position] for position in positions]
-        self._last_columns = self.labels, np.arange(len(positions))
+        self._variables = dimod.variables.Variables(self.labels)
+        self._last_columns: tuple[Any, np.ndarray] | None = None
         self._chain = np.repeat(np.arange(len(self.lengths)), self.lengths)
         self._spin = self._chain % self.n_spins
         self._members = sparse.csr_array((np.ones(len(positions), np.int16), (self._chain, np.arange(len(positions)))))
@@ -57,6 +58,11 @@ class Layout:
         self._share = 1 / counts[carried]
         self.first = np.r_[first[carries], first[in_chain]]
         self.second = np.r_[second[carries], second[in_chain]]
+        self._shortest_chain = self.lengths.reshape(self.n_copies, -1).min(axis=0)
+        self._largest_share = 1 / counts.reshape(self.n_copies, -1).min(axis=0)
+        self._most_carriers, self._most_chain_couplers = (
+            np.bincount(np.r_[first[kind], second[kind]]).max(initial=0) for kind in (carries, in_chain)
+        )
 
     def _logical_edges(self, problem: Ising, first: np.ndarray, second: np.ndarray) -> np.ndarray:
         """The logical edge that each coupler could carry, or -1."""
@@ -76,20 +82,15 @@ class Layout:
 
     def largest_scale(self, problem: Ising, chain_strength: float, limits: tuple[float, float, float]) -> float:
         """The most that the problem can be scaled by and stay within the limits, with chains mostly whole."""
-        biases, couplings = self.spread(problem)
         h_limit, j_limit, sum_limit = limits
-        needs = [np.abs(biases).max() / h_limit, np.abs(couplings).max(initial=0) / j_limit]
-        n_carriers = len(couplings)
-        room = sum_limit - chain_strength * self._per_qubit(slice(n_carriers, None), None)
-        needs.append((self._per_qubit(slice(n_carriers), np.abs(couplings)) / room).max())
+        # Bounds from the logical problem alone: a unit's shortest chain, an edge's fewest couplers, a qubit's most.
+        largest_coupling = (np.abs(problem.couplings) * self._largest_share).max(initial=0)
+        room = (sum_limit - chain_strength * self._most_chain_couplers) / max(self._most_carriers, 1)
+        needs = [np.abs(problem.biases / self._shortest_chain).max() / h_limit, largest_coupling / min(j_limit, room)]
         if self.lengths.max() > 1:
             # The typical pull on a chain from neighbours of random sign should not exceed its strength.
             needs.append(np.sqrt(2 * np.square(problem.couplings).sum() / self.n_spins) / chain_strength)
         return float(1 / max(needs)) if max(needs) > 1e-200 else np.inf
-
-    def _per_qubit(self, couplers: slice, values: np.ndarray | None) -> np.ndarray:
-        first, second = (np.bincount(end[couplers], values, len(self.labels)) for end in (self.first, self.second))
-        return first + second
 
     def program(self, problem: Ising, scale: float, chain_strength: float, rng: np.random.Generator) -> Program:
         """Every qubit gets its own random gauge, so each copy is programmed under a different one."""
@@ -101,10 +102,9 @@ class Layout:
     def as_bqm(self, program: Program) -> dimod.BinaryQuadraticModel:
         order, first, second = self._sorted_couplers
         edges = first, second, program.couplings[order]
-        bqm = dimod.BinaryQuadraticModel.from_numpy_vectors(program.biases, edges, 0.0, dimod.SPIN)
+        bqm = dimod.BinaryQuadraticModel.from_numpy_vectors(program.biases, edges, 0.0, dimod.SPIN, dtype=np.float32)
         # Relabelling from positions to qubit numbers, which overlap, would take a third of the chip's own time.
-        bqm.variables._clear()
-        bqm.variables._extend(self.labels)
+        dimod.variables.Variables.__init__(bqm.variables, self._variables)
         return bqm
 
     @cached_property
@@ -114,21 +114,27 @@ class Layout:
         order = np.lexsort([high, low])
         return order, low[order], high[order]
 
-    def columns_in(self, labels: list[Any]) -> np.ndarray:
-        """Where each qubit is among an answer's labels, which are usually those of the last answer."""
-        last = self._last_columns
-        if labels != last[0]:
-            column = {label: index for index, label in enumerate(labels)}
-            self._last_columns = last = labels, np.array([column[label] for label in self.labels])
+    def columns_in(self, variables: dimod.variables.Variables) -> np.ndarray:
+        """Where each qubit is among an answer's variables, which are usually those of the last answer."""
+        # Comparing their pickled state is several times faster than iterating over them.
+        state, last = variables.__reduce__(), self._last_columns
+        if last is None or state != last[0]:
+            column = {label: index for index, label in enumerate(variables)}
+            self._last_columns = last = (
+                variables.copy().__reduce__(),
+                np.array([column[label] for label in self.labels]),
+            )
         return last[1]
 
     def read_out(self, spins: np.ndarray, gauge: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, float]:
         """Logical bits of shape (reads x copies, spins), and the share of broken chains.
 
-        ``spins`` has shape (reads, qubits). Chains vote, and a fair coin settles ties.
+        ``spins`` has shape (qubits, reads). Chains vote, and a fair coin settles ties.
         """
-        votes = (self._members @ np.ascontiguousarray((spins * gauge).T, np.int16)).T
-        bits = votes > 0
+        votes = (self._members @ (spins * gauge[:, None]).astype(np.int16)).T
+        bits = np.ascontiguousarray(votes > 0)
         tied = votes == 0
         bits[tied] = rng.random(np.count_nonzero(tied)) < 0.5
-        return bits.reshape(-1, self.n_spins).view(np.uint8), float(np.mean(np.abs(votes) != self.lengths))
+        return bits.reshape(-1, self.n_spins).view(np.uint8), np.count_nonzero(
+            np.abs(votes) != self.lengths
+        ) / votes.size

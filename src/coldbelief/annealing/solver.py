@@ -91,12 +91,14 @@ class Solver:
         return self.sampler.sample(layout.as_bqm(program), **{**self.options, **accepted})
 
     def spins(self, answer: dimod.SampleSet, layout: Layout) -> np.ndarray:
-        """One row for each read, with columns in the layout's order."""
+        """Shape (qubits, reads), with qubits in the layout's order."""
         record = answer.record
+        if not len(record):
+            raise ChipError(f"{self.name} answered with no reads.")
         try:
-            spins = record.sample.take(layout.columns_in(list(answer.variables)), axis=1)
+            columns = layout.columns_in(answer.variables)
         except KeyError as error:
             raise ChipError(f"{self.name} answered without a value for qubit {error}.") from None
-        if not len(spins):
-            raise ChipError(f"{self.name} answered with no reads.")
-        return np.repeat((spins > 0).view(np.int8) * np.int8(2) - np.int8(1), record.num_occurrences, axis=0)
+        spins, counts = record["sample"], record["num_occurrences"]
+        spins = spins if counts.max() == 1 else np.repeat(spins, counts, axis=0)
+        return np.ascontiguousarray(spins.T, np.int8).take(columns, axis=0)

@@ -14,7 +14,8 @@ LOG2_E = 1.4426950408889634
 # Each generator word yields up to eight draws, by powers of a multiplier from Steele and Vigna (2022).
 # Each draw is exactly uniform; together they lie on a lattice of 2**32 points, which is even enough in
 # eight dimensions for the only question asked of them: is each below its threshold?
-_lattice = constant([pow(0x915F77F5, lane // 8, 2**32) for lane in range(64)], types.uint32)
+MULTIPLIER = 0x915F77F5
+_lattice = constant([pow(MULTIPLIER, lane // 8, 2**32) for lane in range(64)], types.uint32)
 _ROUNDER = 1.5 * 2**23
 
 

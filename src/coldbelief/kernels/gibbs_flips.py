@@ -1,7 +1,7 @@
 """Block Gibbs sweeps for large layers, by keeping each unit's field.
 
 A trained model flips few units a sweep, so adding or subtracting only their weight rows is far cheaper than
-a matrix product. Weights are cut into tiles of 64 targets, and a block of chains shares each tile while it
+a matrix product. Weights are cut into tiles of 32 targets, and a block of chains shares each tile while it
 is in cache.
 """
 
@@ -14,7 +14,7 @@ from coldbelief.kernels.draws import LOG2_E, accept, exp2, next_word, open_strea
 from coldbelief.kernels.runtime import aligned_zeros, helper, kernel, run_blocks
 from coldbelief.kernels.simd import count_bits, load, lowest_bit, pack, splat, store, total, where
 
-_TILE = 64
+_TILE = 32
 _BLOCK = 64
 # Fields are summed afresh this often, so that rounding errors cannot pile up.
 _REFRESH_SWEEPS = 32
@@ -64,7 +64,7 @@ class FlipSweeps:
 
 
 def _tile(weights: np.ndarray, bias: np.ndarray) -> np.ndarray:
-    """Shape (tile of targets, source, 64). The bias is one more source, and padding has zero weight."""
+    """Shape (tile of targets, source, 32). The bias is one more source, and padding has zero weight."""
     n_sources, n_targets = weights.shape
     n_tiles = -(-n_targets // _TILE)
     tiles = aligned_zeros(n_tiles * (n_sources + 1) * _TILE, np.float32).reshape(n_tiles, -1, _TILE)
@@ -156,7 +156,8 @@ def _compile(annealed: bool) -> Any:
                             exponent = exponent + load(base, tile * _TILE, _TILE)
                         stream, word = next_word(stream)
                         drawn = accept(word, exp2(exponent, _TILE), _TILE)
-                        targets[start + chain, tile] = pack(drawn)
+                        lower = targets[start + chain, tile // 2] if tile % 2 else np.uint64(0)
+                        targets[start + chain, tile // 2] = lower | pack(drawn) << np.uint64(tile % 2 * _TILE)
                         if annealed:
                             # The visible fields already hold the weights, so the hidden layer adds only its bias.
                             terms = field if downward else load(tiles[tile], (tiles.shape[1] - 1) * _TILE, _TILE)

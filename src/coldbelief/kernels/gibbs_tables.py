@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from coldbelief.kernels.draws import LOG2_E, accept, exp2, next_word, open_stream, seed_streams
+from coldbelief.kernels.draws import LOG2_E, MULTIPLIER, accept, exp2, next_word, open_stream, seed_streams
 from coldbelief.kernels.runtime import aligned_zeros, helper, kernel, run_blocks
 from coldbelief.kernels.simd import load, pack
 
@@ -68,12 +68,16 @@ def _temper(fields: np.ndarray, beta: float, products: bool) -> np.ndarray:
 
 @helper
 def _draw_layer(state: Any, table: Any, word: Any, n_groups: int, lanes: int, products: bool) -> Any:
-    odds = load(table, np.int64(state & np.uint64(_ROWS - 1)) * lanes, lanes)
-    for group in range(1, n_groups):
-        pattern = np.int64((state >> np.uint64(group * _BITS)) & np.uint64(_ROWS - 1))
-        row = load(table, (group * _ROWS + pattern) * lanes, lanes)
-        odds = odds * row if products else odds + row
-    return pack(accept(word, odds if products else exp2(odds, lanes), lanes))
+    drawn = np.uint64(0)
+    for at in range(0, lanes, 8):
+        odds = load(table, np.int64(state & np.uint64(_ROWS - 1)) * lanes + at, 8)
+        for group in range(1, n_groups):
+            pattern = np.int64((state >> np.uint64(group * _BITS)) & np.uint64(_ROWS - 1))
+            row = load(table, (group * _ROWS + pattern) * lanes + at, 8)
+            odds = odds * row if products else odds + row
+        drawn |= pack(accept(word, odds if products else exp2(odds, 8), 8)) << np.uint64(at)
+        word = word * MULTIPLIER
+    return drawn
 
 
 @cache

@@ -2,11 +2,13 @@
 
 from typing import NamedTuple
 
+import numpy as np
 from torch import Tensor
 
 from coldbelief.models import Model
 
 _COLDEST = 10.0
+_ENOUGH_TERMS, _FEWEST_STATES = 8192, 64
 
 
 class Temperature(NamedTuple):
@@ -17,19 +19,17 @@ class Temperature(NamedTuple):
 
 
 def estimate_temperature(model: Model, states: Tensor) -> Temperature:
-    """The ``beta`` in [0, 10] at which each bit is best predicted from all the others."""
-    gaps = model.fields(states).mul_(1 - 2 * states.to(model.dtype)).flatten()
-    rough = _newton(gaps[: len(gaps) // 8], 0.0)
-    return _newton(gaps, rough.beta if rough.error < 0.1 else 0.0)
-
-
-def _newton(gaps: Tensor, beta: float) -> Temperature:
-    """The slope falls ever more gently, so from below the method climbs without overshooting."""
-    squares = gaps.square()
+    """The ``beta`` in [0, 10] at which each bit is best predicted from all the others. States must be in random order."""
+    # These many terms give beta to about 0.02, and the bridge is not that particular.
+    bits = states[: max(_ENOUGH_TERMS // states.shape[1], _FEWEST_STATES)].to(model.dtype)
+    gaps, beta = (model.fields(bits).numpy() * (1 - 2 * bits.numpy())).ravel(), 0.0
+    squares, total = gaps * gaps, float(gaps.sum())
+    # The slope falls ever more gently, so Newton's method climbs from zero without overshooting.
     for _ in range(30):
-        flips = (gaps * beta).sigmoid_()
-        curvature = float(flips.addcmul(flips, flips, value=-1) @ squares) + 1e-12
-        before, beta = beta, min(max(beta - float(flips @ gaps) / curvature, 0.0), _COLDEST)
+        leanings = np.tanh(gaps * (beta / 2))
+        slope = (total + float((leanings * gaps).sum())) / 2
+        curvature = float(((1 - leanings * leanings) * squares).sum()) / 4 + 1e-12
+        before, beta = beta, min(max(beta - slope / curvature, 0.0), _COLDEST)
         if abs(beta - before) < 0.02:
             break
     return Temperature(beta, curvature**-0.5)
