@@ -22,14 +22,16 @@ def judge(
     final, reaches_long = cd1000[-1, :, -1], scale.longest == 10_000
     ratios = [row["errors"]["CD-1000"]["error"] / row["errors"]["CD-1000"]["noise"] for row in exactness]
     rows = []
+    # Networks that are all at chance agree with one another whatever their samplers did.
+    same, more = (_SAME, _MORE) if final.mean() > 0.1 + TOLERANCE else (None, None)
 
     def add(claim: str, paper: str, values: Any, wanted: tuple[float, float] | None) -> None:
         rows.append({"claim": claim, "paper": paper, **_verdict(values, wanted)})
 
     add("CD-1000 is nearly exact: its error, over its sampling noise", "assumed", ratios, (0, 1.5))
-    add("CD-2000 adds nothing: its gain over CD-1000", "none of note", checks["CD-2000"] - final, _SAME)
+    add("CD-2000 adds nothing: its gain over CD-1000", "none of note", checks["CD-2000"] - final, same)
     gain = final - checks["CD-1000 at CD-1's momentum"]
-    add("CD-1000 wants less momentum than CD-1: its gain at 0.14 over 0.82", "a gain", gain, _MORE)
+    add("CD-1000 wants less momentum than CD-1: its gain at 0.14 over 0.82", "a gain", gain, more)
     early = cd1[at_50, :, hundred]
     add("CD-1 is at chance after 50 and 100 iterations: its accuracy", "0.10", early, (0, 0.1 + TOLERANCE))
     for name, values in (("train", checks["long, train"]), ("test", checks["long"])):
@@ -41,11 +43,11 @@ def judge(
     gain = cd1000[at_50, :, hundred] - early
     add("CD-1000 beats CD-1 after 50 and 100 iterations: its gain", "significant", gain, _MORE)
     for name, chip in (("raw", raw), ("corrected", corrected)):
-        add(f"The {name} simulated chip follows CD-1000: its gain", "expected", chip[-1, :, -1] - final, _SAME)
+        add(f"The {name} simulated chip follows CD-1000: its gain", "expected", chip[-1, :, -1] - final, same)
     add("An annealer takes a fraction of the time: a simulation cannot show it", "expected", [math.nan], None)
     gain = raw[at_20, :, hundred] - checks["CD-1, 50 and 800"]
     claim = "The raw simulated chip at 20 and 100 beats CD-1 at 50 and 800 (Adachi and Henderson): its gain"
-    add(claim, "a gain", gain, _MORE)
+    add(claim, "a gain", gain, more)
     return rows
 
 
