@@ -91,7 +91,7 @@ class StackClassifier(ClassifierMixin, Estimator):
         ``n_updates`` is for each layer that is on a chip.
         """
         choice = default if self.sampler is None else self.sampler
-        sampler = Annealer() if choice in ("auto", "annealer") else choice
+        sampler: Any = Annealer() if choice in ("auto", "annealer") else choice
         with opened(sampler):
             samplers = []
             for number, shape in enumerate([] if choice == "none" else shapes, 1):
