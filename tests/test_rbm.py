@@ -230,3 +230,9 @@ def test_the_automatic_rate_yields_to_stuck_chains():
     X = bars_and_stripes(5)
     automatic = RBM(25, random_state=0).fit(X)
     assert automatic.score(X) > RBM(25, learning_rate=automatic.learning_rate_, random_state=0).fit(X).score(X) + 0.5
+
+
+def test_ais_finds_a_heavy_mode_that_the_path_from_uniform_bits_misses():
+    """Half-on pixels drive the hidden units off; only with nearly all pixels off do they turn on, and outweigh."""
+    rbm = RBM.from_weights(np.full((12, 300), -0.5), np.full(300, 0.2), np.full(12, 25.0), random_state=0)
+    assert rbm.log_partition("ais") == pytest.approx(rbm.log_partition("exact"), abs=0.5)

@@ -123,7 +123,9 @@ def test_the_head_start_exposes_a_dead_chip_that_the_bridge_hides(rng):
     model = random_model("binary", 1.0, n_visible=8, n_hidden=8)
     dead = Faulty(lambda n, rng: rng.integers(2, size=(n, 16))).estimate(model, None, {}, rng).diagnostics
     assert not dead["rejected"]
-    assert dead["head_start"] < 0.05 < 0.25 < Annealer().estimate(model, None, {}, rng).diagnostics["head_start"]
+    assert (
+        dead["head_start"] < 0.05 < 0.25 < Annealer(scale=0.06).estimate(model, None, {}, rng).diagnostics["head_start"]
+    )
 
 
 def test_calibration_leaves_a_setting_that_gives_bad_moments(rng):

@@ -20,6 +20,7 @@ MAX_EXACT_UNITS = 36
 _QUICK_TERMS = 2**32
 _LOW_BITS = _HIGH_BITS = 11
 _FIRST_STEPS, _MOST_STEPS = 1000, 64_000
+_PILOT_CHAINS, _PILOT_STEPS = 64, 500
 _WANTED_ERROR = 0.1
 
 
@@ -41,9 +42,9 @@ def log_partition(
     means: Tensor | None = None,
     data: Tensor | None = None,
 ) -> LogPartition:
-    """The visible units' ``means`` choose where annealing starts, and reverse chains start from rows of ``data``.
+    """The visible units' ``means`` offer one more start for annealing, and reverse chains start from rows of ``data``.
 
-    Either is found by a forward run if it is not given.
+    Without data, they start from the end of a forward run.
 
     AIS tends to fall below log Z, and reverse AIS above it. Unless ``n_steps`` is given, runs grow until the
     error is 0.1 nat or they reach 64,000 steps.
@@ -55,11 +56,7 @@ def log_partition(
     if method == "exact" or (method == "auto" and _is_quick(model)):
         return LogPartition(_enumerate(model.to(torch.float64)), 0.0, "exact")
 
-    if means is None:
-        typical, _ = _anneal(model, torch.zeros(model.n_bits, dtype=model.dtype), None, n_chains, _FIRST_STEPS, rng)
-    else:
-        typical = model.states_given(means.expand(1024, -1), rng)
-    base, reverse = model.annealing_base(typical), method == "reverse_ais"
+    base, reverse = _best_base(model, means, rng), method == "reverse_ais"
     steps = n_steps or _FIRST_STEPS
     while True:
         starts = None
@@ -73,6 +70,28 @@ def log_partition(
             value = float(sum_out(base[None].double())) + (-ratio if reverse else ratio)
             return LogPartition(value, error, "reverse_ais" if reverse else "ais")
         steps *= 4
+
+
+def _best_base(model: Model, means: Tensor | None, rng: np.random.Generator) -> Tensor:
+    """Of several starts for annealing, the one from which a short run finds the most mass.
+
+    A path that misses the heaviest mode can be wrong by a hundred nats and show no sign of it. But AIS is all but
+    never too high, so the highest estimate marks the best start.
+    """
+    uniform = torch.zeros(model.n_bits, dtype=model.dtype)
+    corners = [torch.full((_PILOT_CHAINS, model.n_bits), value, dtype=torch.uint8) for value in (0, 1)]
+    if not model.annealing_base(corners[0]).any():
+        return uniform
+    typical = [_anneal(model, uniform, None, _PILOT_CHAINS, _PILOT_STEPS, rng)[0]]
+    typical += [model.sweep(corner, 1.0, _PILOT_STEPS, rng) for corner in corners]
+    if means is not None:
+        typical.append(model.states_given(means.expand(1024, -1), rng))
+
+    def mass(base: Tensor) -> float:
+        log_weights = _anneal(model, base, None, _PILOT_CHAINS, _PILOT_STEPS, rng)[1]
+        return float(sum_out(base[None].double()) + log_weights.logsumexp(0))
+
+    return max(map(model.annealing_base, typical), key=mass)
 
 
 def _is_quick(model: Model) -> bool:
