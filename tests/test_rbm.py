@@ -236,3 +236,12 @@ def test_ais_finds_a_heavy_mode_that_the_path_from_uniform_bits_misses():
     """Half-on pixels drive the hidden units off; only with nearly all pixels off do they turn on, and outweigh."""
     rbm = RBM.from_weights(np.full((12, 300), -0.5), np.full(300, 0.2), np.full(12, 25.0), random_state=0)
     assert rbm.log_partition("ais") == pytest.approx(rbm.log_partition("exact"), abs=0.5)
+
+
+def test_ais_counts_many_equal_modes():
+    rbm = RBM(20, sampler=Population(256, 10), n_iter=800, random_state=0).fit(bars_and_stripes(5))
+    for model in (
+        rbm,
+        RBM.from_weights(rbm.components_, rbm.intercept_visible_, rbm.intercept_hidden_, random_state=0),
+    ):
+        assert model.log_partition("ais", n_steps=2000) == pytest.approx(rbm.log_partition("exact"), abs=0.3)

@@ -21,6 +21,8 @@ _QUICK_TERMS = 2**32
 _LOW_BITS = _HIGH_BITS = 11
 _FIRST_STEPS, _MOST_STEPS = 1000, 64_000
 _PILOT_CHAINS, _PILOT_STEPS = 64, 500
+# A start inside one mode has a tight bound but misses the other modes, so it must win by this many nats.
+_CLEARLY_MORE = 5.0
 _WANTED_ERROR = 0.1
 
 
@@ -85,13 +87,15 @@ def _best_base(model: Model, means: Tensor | None, rng: np.random.Generator) -> 
     typical = [_anneal(model, uniform, None, _PILOT_CHAINS, _PILOT_STEPS, rng)[0]]
     typical += [model.sweep(corner, 1.0, _PILOT_STEPS, rng) for corner in corners]
     if means is not None:
-        typical.append(model.states_given(means.expand(1024, -1), rng))
-
-    def mass(base: Tensor) -> float:
-        log_weights = _anneal(model, base, None, _PILOT_CHAINS, _PILOT_STEPS, rng)[1]
-        return float(sum_out(base[None].double()) + log_weights.logsumexp(0))
-
-    return max(map(model.annealing_base, typical), key=mass)
+        typical.insert(0, model.states_given(means.expand(1024, -1), rng))
+    bases = [model.annealing_base(states) for states in typical]
+    # The mean log weight is a lower bound too, and one lucky chain cannot raise it.
+    bounds = [
+        float(sum_out(base[None].double()) + _anneal(model, base, None, _PILOT_CHAINS, _PILOT_STEPS, rng)[1].mean())
+        for base in bases
+    ]
+    bounds[0] += _CLEARLY_MORE
+    return bases[int(np.argmax(bounds))]
 
 
 def _is_quick(model: Model) -> bool:
