@@ -229,6 +229,7 @@ def test_compare_always_has_both_controls_and_ends_in_a_verdict(kind, cli, iris,
     assert re.fullmatch(
         r"The chip \(simulated dw2x\) (helped|hurt|made no measurable difference).*\.", output.splitlines()[-1]
     )
+    assert "mathdefault" not in (tmp_path / "out" / "figures" / "curves.svg").read_text()
     assert output.count("Estimated chip time") == 1
     assert {path.name for path in (tmp_path / "out" / "figures").iterdir()} == {"curves.svg", "embedding.svg"}
 

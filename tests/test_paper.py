@@ -142,6 +142,7 @@ def test_train_takes_what_tune_found_on_the_same_split_only(cli, tmp_path):
     found = json.loads((tmp_path / "tuned" / "metrics.json").read_text())
     assert found["settings"].items() <= load(tmp_path / "run").get_params().items()
     assert found["accuracy"] > min(np.mean(point["accuracies"]) for point in found["points"]) + 0.1
+    assert "mathdefault" not in (tmp_path / "tuned" / "figures" / "search.svg").read_text()
     assert "another split" in cli(
         "train", table, "--out", tmp_path / "b", "--tuned", tmp_path / "tuned", "--seed", 1, status=2
     )

@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 
 from coldbelief.annealing.layout import Layout
 from coldbelief.annealing.topology import WorkingGraph, perfect_graph
-from coldbelief.report.drawing import COLOURS, GREY, as_svg
+from coldbelief.report.drawing import COLOURS, GREY, as_svg, number_log_axis
 from coldbelief.studies.trials import interval
 
 _ROWS = {
@@ -47,6 +47,7 @@ def curves(trials: pd.DataFrame) -> Figure:
     for axes, title in zip(panels[-1], _COLUMNS.values(), strict=True):
         axes.set_xlabel(title)
     panels[-1, 1].set_xscale("symlog", linthresh=0.01)
+    number_log_axis(panels[-1, 1])
     figure.legend(handles.values(), handles.keys(), loc="outside upper center", ncols=len(handles))
     return figure
 

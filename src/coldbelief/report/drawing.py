@@ -9,6 +9,7 @@ from typing import Any, ParamSpec
 
 import matplotlib
 import numpy as np
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.rcsetup import cycler
 from PIL import Image
@@ -41,6 +42,12 @@ def as_svg(draw: Callable[Arguments, Figure]) -> Callable[Arguments, str]:
         return text.getvalue()
 
     return drawn
+
+
+def number_log_axis(axes: Axes) -> None:
+    """Matplotlib writes a logarithmic axis's ticks as mathematical text, which is turned off here."""
+    axes.xaxis.set_major_formatter("{x:g}")
+    axes.xaxis.set_minor_formatter("")
 
 
 def short(name: str, most: int = 24) -> str:

@@ -7,7 +7,7 @@ import matplotlib
 import numpy as np
 from matplotlib.figure import Figure
 
-from coldbelief.report.drawing import COLOURS, GREY, as_svg
+from coldbelief.report.drawing import COLOURS, GREY, as_svg, number_log_axis
 
 
 @as_svg
@@ -38,5 +38,6 @@ def search_path(points: Sequence[dict[str, Any]], chosen: dict[str, float]) -> F
         axes.plot(values, np.mean(trials, axis=1), marker="o", color=COLOURS[0])
         axes.axvline(chosen[name], color=COLOURS[1], linewidth=1)
         axes.set(xlabel=name.replace("_", " "), xscale="linear" if "momentum" in name else "log")
+        number_log_axis(axes)
     figure.axes[0].set_ylabel("Validation accuracy")
     return figure
