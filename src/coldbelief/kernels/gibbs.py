@@ -23,7 +23,7 @@ class GibbsKernel:
         """
         if visible.shape[1] != self._n_visible:
             raise ValueError(f"States have {visible.shape[1]} visible units, not {self._n_visible}.")
-        words = _pack(visible), np.zeros((len(visible), -(-self._n_hidden // 64)), np.uint64)
+        words = _as_words(visible, self._n_hidden)
         self._sweeps.run(*words, beta, n_sweeps, rng)
         return np.hstack([_unpack(words[0], self._n_visible), _unpack(words[1], self._n_hidden)])
 
@@ -36,9 +36,14 @@ def anneal(
     Returns the last visible bits, and each chain's log importance weight.
     """
     weights, visible_bias, hidden_bias = parameters
-    words = _pack(visible), np.zeros((len(visible), -(-len(hidden_bias) // 64)), np.uint64)
+    words = _as_words(visible, len(hidden_bias))
     log_weights = FlipSweeps(weights, visible_bias, hidden_bias, base).anneal(*words, betas, rng)
     return _unpack(words[0], len(visible_bias)), log_weights
+
+
+def _as_words(visible: np.ndarray, n_hidden: int) -> tuple[np.ndarray, np.ndarray]:
+    """Both layers as the kernels take them: the visible bits packed, and room for the hidden ones."""
+    return _pack(visible), np.zeros((len(visible), -(-n_hidden // 64)), np.uint64)
 
 
 def _pack(bits: np.ndarray) -> np.ndarray:
