@@ -24,5 +24,5 @@ $(BIN)/pip:
 	touch $@
 
 .venv/installed-extras: pyproject.toml constraints.txt | $(BIN)/pip
-	$(INSTALL) ".[dwave,dev]"
+	$(INSTALL) ".[all,dev]"
 	touch $@ .venv/installed
