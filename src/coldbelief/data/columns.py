@@ -2,7 +2,7 @@
 
 import re
 import unicodedata
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 import pandas as pd
@@ -13,6 +13,8 @@ from coldbelief.errors import InputError
 PATH_NAMES = ("path", "filepath", "imagepath", "filename", "file", "image")
 LABEL_NAMES = ("label", "class")
 MISSING = frozenset({"", "na", "n/a", "#n/a", "nan", "null", "<na>"})
+# Where a value may be absent, also as SAS, Stata and the Cancer Genome Atlas write that.
+GAPS = MISSING | {".", "?", "--", "'--", "[not available]", "[not applicable]", "[not evaluated]", "[unknown]"}
 SPLIT_NAMES = {
     **dict.fromkeys(["train", "training"], "train"),
     **dict.fromkeys(["val", "valid", "validation"], "validation"),
@@ -37,6 +39,10 @@ def find_column(source: Path, table: pd.DataFrame, asked: str | None, usual: Seq
     if asked:
         raise InputError(f"{source} has no column {asked!r}. Its columns are: {listed(table.columns)}.")
     return None
+
+
+def named_column(source: Path, table: pd.DataFrame, name: str) -> str:
+    return str(find_column(source, table, name or "?"))
 
 
 def names_a_group(name: str) -> bool:
@@ -79,6 +85,14 @@ def filled(source: Path, cells: pd.Series) -> pd.Series:
     return cells
 
 
+def gaps(cells: pd.Series) -> pd.Series:
+    return cells.str.casefold().isin(GAPS)
+
+
+def texts_with_gaps(cells: pd.Series) -> pd.Series:
+    return cells.astype(object).where(~gaps(cells), None)
+
+
 def spelling_key(text: str) -> str:
     """Equal for texts that differ only in case, spacing, Unicode form or a whole number's ``.0``."""
     return re.sub(r"^(-?\d+)[.,]0$", r"\1", " ".join(unicodedata.normalize("NFC", text).casefold().split()))
@@ -92,30 +106,3 @@ def one_spelling(cells: pd.Series) -> pd.Series:
         key = spelling_key(str(text))
         commonest.setdefault(key, key if re.fullmatch(r"-?\d+", key) else str(text))
     return cells.map({text: commonest[spelling_key(text)] for text in counts.index})
-
-
-def read_folds(source: Path, cells: pd.Series) -> pd.Series:
-    numbers = cells.map(spelling_key).str.extract(r"^(?:fold[ _-]?)?(\d{1,9})$", expand=False)
-    refuse_rows(source, cells, numbers.isna(), "is not a fold's number")
-    return numbers.astype(int)
-
-
-def read_splits(source: Path, cells: pd.Series) -> pd.Series:
-    names = cells.str.casefold().map(SPLIT_NAMES)
-    refuse_rows(source, cells, names.isna(), "is not train, validation or test")
-    return names
-
-
-def read_magnifications(source: Path, cells: pd.Series) -> pd.Series:
-    def spell(text: str) -> str:
-        number = re.fullmatch(r"[x\u00d7]? ?(\d+(?:[.,]\d+)?) ?[x\u00d7]?", text)
-        return f"{float(number[1].replace(',', '.')):g}x" if number else "unknown" if text in MISSING else text
-
-    return cells.str.casefold().map(spell)
-
-
-OPTIONAL: dict[str, tuple[tuple[str, ...], Callable[[Path, pd.Series], pd.Series]]] = {
-    "fold": (("fold",), read_folds),
-    "split": (("split",), read_splits),
-    "magnification": (("magnification", "mag"), read_magnifications),
-}

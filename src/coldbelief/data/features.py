@@ -1,32 +1,38 @@
-"""Columns of numbers in a table."""
+"""The columns that a list of names, patterns and ranges stands for."""
 
 import re
+from collections.abc import Collection, Iterator
 from fnmatch import fnmatchcase
+from itertools import groupby
 from pathlib import Path
 
-import numpy as np
 import pandas as pd
 
 from coldbelief.data import columns
+from coldbelief.data.tables import plain
 from coldbelief.errors import InputError
 
 _ROW_NAMES = re.compile(r"(?i:(^|[\W_])(p?id|mrn|key|fold)$|^(sampleid|index|row|unnamed.*)$)|[a-z]I[Dd]$")
-_MAYBE_THOUSANDS = r"[-+]?[1-9]\d{0,2},\d{3}"
 
 
-def choose_features(source: Path, table: pd.DataFrame, asked: str | None, reserved: list[str]) -> list[str]:
-    """The columns that ``asked`` lists; by default, all that have no other role and do not name rows."""
-    if asked is None:
-        skipped = {*reserved, *columns.group_like(table)}
-        chosen = [name for name in table.columns if name not in skipped and not _names_rows(table[name])]
-    else:
-        parts = [asked] if asked in table.columns else asked.split(",")
-        chosen = [name for part in parts for name in _expand(source, table, part.strip()) if name not in reserved]
-    if not chosen:
-        raise InputError(
-            f"{source} has no 'path' column and no columns of features. It has: {columns.listed(table.columns)}."
-        )
-    return list(dict.fromkeys(chosen))
+def unclaimed_columns(table: pd.DataFrame, reserved: Collection[str]) -> list[str]:
+    """All that have no other role and do not name rows."""
+    skipped = {*reserved, *columns.group_like(table)}
+    return [name for name in table.columns if name not in skipped and not _names_rows(table[name])]
+
+
+def listed_columns(source: Path, table: pd.DataFrame, asked: str, reserved: Collection[str]) -> list[str]:
+    """The columns that ``asked`` lists, less the reserved ones. Names may themselves hold commas and colons."""
+    covered = dict.fromkeys(name for part in _parts(asked, list(table)) for name in _expand(source, table, part))
+    if covered.keys() <= set(reserved):
+        raise InputError(f"{source}: {asked!r} lists only columns with another role: {columns.listed(list(covered))}.")
+    return [name for name in covered if name not in reserved]
+
+
+def as_list(table: pd.DataFrame, chosen: Collection[str]) -> str:
+    """The text that `listed_columns` reads as the chosen columns, with neighbours as ranges."""
+    runs = [list(run) for is_chosen, run in groupby(table.columns, set(chosen).__contains__) if is_chosen]
+    return ",".join(f"{run[0]}:{run[-1]}" if len(run) > 3 else ",".join(run) for run in runs)
 
 
 def _names_rows(cells: pd.Series) -> bool:
@@ -38,40 +44,38 @@ def _names_rows(cells: pd.Series) -> bool:
     return len(cells) > 5 and all(counted)
 
 
+def _parts(asked: str, names: list[str]) -> Iterator[str]:
+    """Split at the commas that are not within a column's name."""
+    pieces, known = asked.split(","), {name.casefold() for name in names}
+    longest = 2 * max(name.count(",") for name in names) + 1
+    while pieces:
+        for count in range(min(longest, len(pieces)), 0, -1):
+            part = ",".join(pieces[:count]).strip()
+            if part.casefold() in known or any(known.issuperset(ends) for ends in _ends(part.casefold())):
+                break
+        pieces = pieces[count:]
+        if part:
+            yield part
+
+
+def _ends(part: str) -> list[tuple[str, str]]:
+    """Every way to read the text as a range."""
+    return [(part[: colon.start()].strip(), part[colon.end() :].strip()) for colon in re.finditer(":", part)]
+
+
 def _expand(source: Path, table: pd.DataFrame, part: str) -> list[str]:
     names = list(table.columns)
-    if part not in names and ":" in part:
-        first, last = (
-            names.index(str(columns.find_column(source, table, end.strip() or "?"))) for end in part.split(":", 1)
-        )
-        if last < first:
-            raise InputError(f"{source}: in the range {part!r}, the first column comes after the last.")
-        return names[first : last + 1]
-    matches = [] if part in names else [name for name in names if fnmatchcase(name.casefold(), part.casefold())]
-    return matches or [str(columns.find_column(source, table, part or "?"))]
-
-
-def read_numbers(
-    source: Path, table: pd.DataFrame, names: list[str], hint: str = "", *, tolerant: bool = False
-) -> pd.DataFrame:
-    """Finite numbers, with a decimal point or a decimal comma, but not a comma that may mark thousands."""
-    cells = table[[columns.find_column(source, table, name) for name in names]]
-    try:
-        numbers = cells.to_numpy().astype(float)
-    except ValueError:
-        numbers = np.transpose([_parse(source, cells[name]) for name in cells])
-    for column in () if tolerant else np.flatnonzero(~np.isfinite(numbers).all(axis=0)):
-        bad = columns.filled(source, cells.iloc[:, column])
-        columns.refuse_rows(
-            source, bad, pd.Series(~np.isfinite(numbers[:, column]), bad.index), f"is not a number{hint}"
-        )
-    return pd.DataFrame(numbers, columns=names)
-
-
-def _parse(source: Path, cells: pd.Series) -> np.ndarray:
-    doubtful, has_comma = cells.str.fullmatch(_MAYBE_THOUSANDS), cells.str.contains(",", regex=False)
-    if doubtful.any() and (cells.str.contains(".", regex=False).any() or not (has_comma & ~doubtful).any()):
-        columns.refuse_rows(
-            source, cells, doubtful, "may have a decimal comma or a thousands mark; save it with a decimal point"
-        )
-    return pd.to_numeric(cells.str.replace(",", ".").str.replace("\u2212", "-"), errors="coerce").to_numpy(float)
+    if part in names:
+        return [part]
+    # Brackets are far more often part of a name than a set of letters.
+    for pattern in (part.casefold().replace("[", "[[]"), part.casefold()):
+        if matches := [name for name in names if fnmatchcase(name.casefold(), pattern)]:
+            return matches
+    if ":" not in part:
+        return [columns.named_column(source, table, part)]
+    known = {plain(name) for name in names}
+    ends = max(_ends(part), key=lambda pair: sum(plain(end) in known for end in pair))
+    first, last = (names.index(columns.named_column(source, table, end)) for end in ends)
+    if last < first:
+        raise InputError(f"{source}: in the range {part!r}, the first column comes after the last.")
+    return names[first : last + 1]

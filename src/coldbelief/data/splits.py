@@ -20,7 +20,10 @@ _PARTS = np.array(["train", "validation", "test", "unlabelled"])
 
 @dataclass(frozen=True)
 class Split:
-    """``part`` names each row's side: train, validation, test, or unlabelled (for pre-training only)."""
+    """``part`` names each row's side: train, validation, test, or unlabelled (for pre-training only).
+
+    Survival models choose their settings by cross-fitting, so their splits have no validation rows.
+    """
 
     part: np.ndarray
     description: str
@@ -31,6 +34,10 @@ class Split:
 
 def check_trainable(data: Dataset) -> None:
     sizes = data.rows.groupby("label")["group"].nunique()
+    if data.is_survival:
+        if (n_events := sizes.get("event", 0)) < MIN_GROUPS:
+            raise InputError(f"{data.source} has {n_events} patients with an event; training needs {MIN_GROUPS}.")
+        return
     if len(sizes) < 2:
         raise InputError(f"{data.source} has only one class, {sizes.index[0]!r}; training needs at least two.")
     if len(sizes) > MAX_CLASSES:
@@ -50,6 +57,8 @@ def train_split(data: Dataset, test_fold: int | None, seed: int) -> Split:
     check_trainable(data)
     rows = data.rows
     if test_fold is not None:
+        if data.split_by:
+            raise InputError("--split-by ignores the data's own folds, so it cannot go with --test-fold.")
         folds = given_folds(data)
         if folds is None or test_fold not in folds:
             has = "no 'fold' column" if folds is None else f"only the folds {listed(np.unique(folds).tolist())}"
@@ -62,12 +71,16 @@ def train_split(data: Dataset, test_fold: int | None, seed: int) -> Split:
             if "validation" not in part:
                 raise InputError(f"{data.source} marks no rows for testing or validation.")
             return around_test(data, part == "validation", seed, "the data's own validation rows for testing")
-        if "validation" not in part:
+        if "validation" not in part or data.is_survival:
             return around_test(data, part == "test", seed, "the data's own test rows")
         return _checked(data, Split(part, "the data's own split"))
     if "fold" in rows and not data.grouped_by:
         # Folds may be all that keeps a patient together, so they are not broken up.
         return train_split(data, int(rows["fold"].min()), seed)
+    if data.split_by or data.is_survival:
+        test = deal(_units(data), _strata(rows), [1 - PAPER_SHARES[2], PAPER_SHARES[2]], seed) == 1
+        held = f"{data.split_by} {listed(sorted(set(rows['block'][test])))}" if data.split_by else "a quarter"
+        return around_test(data, test, seed, f"{held} for testing")
     description = "half for training, a quarter each for validation and testing"
     for strata in (_strata(rows), rows["label"].to_numpy(str)):
         split = Split(_PARTS[deal(rows["group"].to_numpy(str), strata, PAPER_SHARES, seed)], description)
@@ -83,16 +96,22 @@ def given_folds(data: Dataset) -> np.ndarray | None:
     return data.rows["fold"].to_numpy(int)
 
 
+def most_folds(data: Dataset) -> int:
+    return len(np.unique(_units(data)))
+
+
 def deal_folds(data: Dataset, n_folds: int, seed: int) -> np.ndarray:
-    n_groups = data.rows["group"].nunique()
-    if not 2 <= n_folds <= n_groups:
-        raise InputError(f"{data.source} has {n_groups} groups, so it can have 2 to {n_groups} folds, not {n_folds}.")
-    return deal(data.rows["group"].to_numpy(str), _strata(data.rows), [1 / n_folds] * n_folds, seed)
+    if not 2 <= n_folds <= (most := most_folds(data)):
+        units = f"values of {data.split_by!r}" if data.split_by else "groups"
+        raise InputError(f"{data.source} has {most} {units}, so it can have 2 to {most} folds, not {n_folds}.")
+    return deal(_units(data), _strata(data.rows), [1 / n_folds] * n_folds, seed)
 
 
 def around_test(data: Dataset, test: np.ndarray, seed: int, description: str) -> Split:
     """Hold validation groups out of everything that is not for testing."""
-    part = np.full(len(test), 2)
+    part = np.where(test, 2, 0)
+    if data.is_survival:
+        return _checked(data, Split(_PARTS[part], description))
     if not test.all():
         rest = data.rows[~test]
         part[~test] = deal(rest["group"].to_numpy(str), _strata(rest), [1 - VALIDATION_SHARE, VALIDATION_SHARE], seed)
@@ -122,6 +141,13 @@ def sample_with_every_class(rows: np.ndarray, labels: np.ndarray, most: int, rng
     return np.union1d(shuffled[:most], shuffled[np.unique(labels[shuffled], return_index=True)[1]])
 
 
+def _units(data: Dataset) -> np.ndarray:
+    """What is held out whole for testing."""
+    if data.split_by and data.rows["block"].nunique() < 2:
+        raise InputError(f"{data.source}: every row has the same {data.split_by!r}, so none can be held out.")
+    return data.rows["block" if data.split_by else "group"].to_numpy(str)
+
+
 def _strata(rows: pd.DataFrame) -> np.ndarray:
     return rows.groupby([name for name in ("label", "magnification") if name in rows]).ngroup().to_numpy()
 
@@ -136,8 +162,9 @@ def _refuse_parted_groups(data: Dataset, column: str) -> None:
 
 
 def _checked(data: Dataset, split: Split) -> Split:
-    untrained = sorted(set(data.rows["label"]) - set(data.rows["label"][split.part == "train"]))
-    if untrained or "validation" not in split.part:
+    needed = {"event"} if data.is_survival else set(data.rows["label"])
+    untrained = sorted(needed - set(data.rows["label"][split.part == "train"]))
+    if untrained or not (data.is_survival or "validation" in split.part):
         lacks = f"no training rows of {listed(untrained)}" if untrained else "no validation rows"
         raise InputError(f"{data.source} has too few groups: with {split.description}, there are {lacks}.")
     return split

@@ -30,7 +30,7 @@ def predict(
     if hasattr(model, "image_format_"):
         names, probabilities = _predict_images(model, sources, columns or Columns())
     elif hasattr(model, "feature_names_in_"):
-        names, probabilities = _predict_features(model, sources)
+        names, probabilities = _predict_features(model, sources, columns or Columns())
     else:
         raise InputError(f"{run} was fitted without column names, so a table cannot be matched to it.")
     table = prediction_table(names, probabilities, model.classes_)
@@ -38,9 +38,9 @@ def predict(
     return table
 
 
-def _predict_features(model: Any, sources: Sequence[Path]) -> tuple[list[str], np.ndarray]:
-    parts = [read_feature_rows(source, list(model.feature_names_in_)) for source in sources]
-    names, features = [name for row_names, _ in parts for name in row_names], pd.concat([rows for _, rows in parts])
+def _predict_features(model: Any, sources: Sequence[Path], columns: Columns) -> tuple[list[str], np.ndarray]:
+    parts = [read_feature_rows(source, list(model.feature_names_in_), columns) for source in sources]
+    names, features = [name for part in parts for name in part.names], pd.concat([part.features for part in parts])
     finite = np.isfinite(features.to_numpy())
     usable, probabilities = finite.all(axis=1), np.full((len(names), len(model.classes_)), np.nan)
     for row in np.flatnonzero(~usable):

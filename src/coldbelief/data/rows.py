@@ -1,0 +1,143 @@
+"""What a table says about each row: its label or outcome, its group, and the optional columns."""
+
+import re
+from collections.abc import Callable
+from pathlib import Path, PurePosixPath
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from coldbelief.data import columns
+from coldbelief.data.dataset import Columns
+from coldbelief.data.numbers import read_column
+from coldbelief.data.outcomes import read_events, read_times
+from coldbelief.errors import InputError
+
+MPP_RANGE = (0.01, 100)
+_MPP_NAMES = ("mpp", "microns_per_pixel")
+
+
+class Described(NamedTuple):
+    """``roles`` gives the table's column for each of the rows' columns that has one."""
+
+    rows: pd.DataFrame
+    grouped_by: str | None
+    roles: dict[str, str]
+
+
+def describe_rows(source: Path, table: pd.DataFrame, paths: pd.Series, asked: Columns) -> Described:
+    rows = paths.to_frame("path")
+    if asked.time and asked.event:
+        roles = {role: columns.named_column(source, table, getattr(asked, role)) for role in ("time", "event")}
+        rows["time"] = read_times(source, table[roles["time"]])
+        rows["event"] = read_events(source, table[roles["event"]])
+        rows["label"] = np.where(rows["event"], "event", "censored")
+    else:
+        roles = {"label": _label_column(source, table, asked)}
+        rows["label"] = _names(source, table[roles["label"]])
+    others, grouped_by = table.drop(columns=list(roles.values())), None
+    if asked.group_pattern:
+        rows["group"] = columns.one_spelling(_match_groups(source, paths, asked.group_pattern))
+        grouped_by = f"the pattern {asked.group_pattern}"
+    elif group := columns.find_group_column(source, others, asked.group):
+        rows["group"], roles["group"] = _names(source, table[group]), group
+        grouped_by = "the folders within each class" if source.is_dir() else f"the column {group!r}"
+    else:
+        rows["group"] = paths
+    if asked.split_by:
+        roles["block"] = columns.named_column(source, others, asked.split_by)
+        rows["block"] = _names(source, table[roles["block"]])
+    for role in [role for role in ("time", "event", "block") if role in roles]:
+        _refuse_disagreement(source, table[roles[role]], rows[role], rows["group"])
+    for role, (usual, read) in _OPTIONAL.items():
+        if column := columns.find_column(source, others, None, usual):
+            roles[role] = column
+            if not (asked.split_by and role in ("fold", "split")):
+                rows[role] = read(source, table[column])
+    if (scales := read_scales(source, others, asked.mpp)) is not None:
+        rows["mpp"] = scales
+    if column := columns.find_column(source, others, None, _MPP_NAMES):
+        roles["mpp"] = column
+    return Described(rows.reset_index(drop=True), grouped_by, roles)
+
+
+def read_scales(source: Path, table: pd.DataFrame, default: float | None) -> pd.Series | None:
+    """Microns per pixel: each row's own, or else the default, or else NaN. None if neither is given."""
+    problem = "is not from {} to {} microns per pixel".format(*MPP_RANGE)
+    if default is not None and not MPP_RANGE[0] <= default <= MPP_RANGE[1]:
+        raise InputError(f"--mpp {default:g} {problem}.")
+    column = columns.find_column(source, table, None, _MPP_NAMES)
+    if column is None:
+        return None if default is None else pd.Series(default, table.index, float)
+    scales = read_column(source, table[column], gaps=True)
+    columns.refuse_rows(source, table[column], scales.notna() & ~scales.between(*MPP_RANGE), problem)
+    return scales if default is None else scales.fillna(default)
+
+
+def read_patients(source: Path, table: pd.DataFrame, asked: Columns) -> list[str] | None:
+    """The group of each row of a table that needs none, if it has them; a gap is an empty name."""
+    column = columns.find_group_column(source, table, asked.group)
+    return list(columns.one_spelling(table[column]).mask(columns.gaps(table[column]), "")) if column else None
+
+
+def _label_column(source: Path, table: pd.DataFrame, asked: Columns) -> str:
+    label = columns.find_column(source, table, asked.label, columns.LABEL_NAMES)
+    if label is None:
+        raise InputError(
+            f"{source} has no 'label' column. Its columns are: {columns.listed(table.columns)}. "
+            "Name the one that holds the classes with --label, or a survival outcome with --time and --event."
+        )
+    return label
+
+
+def _names(source: Path, cells: pd.Series) -> pd.Series:
+    return columns.one_spelling(columns.filled(source, cells))
+
+
+def _refuse_disagreement(source: Path, cells: pd.Series, values: pd.Series, groups: pd.Series) -> None:
+    differs = values != values.groupby(groups).transform("first")
+    if differs.any():
+        group = groups[differs.idxmax()]
+        first = (groups == group).idxmax()
+        problem = f"differs from the {cells[first]!r} of {cells.index.name or 'line'} {first}, also of group {group!r}"
+        columns.refuse_rows(source, cells, differs, problem)
+
+
+def _match_groups(source: Path, paths: pd.Series, pattern: str) -> pd.Series:
+    try:
+        expression = re.compile(pattern)
+    except re.error as error:
+        raise InputError(f"The group pattern {pattern!r} is not a regular expression: {error}.") from error
+    matches = (expression.search(PurePosixPath(path).name) or expression.search(path) for path in paths)
+    groups = pd.Series([match and match[min(expression.groups, 1)] for match in matches], paths.index, object)
+    columns.refuse_rows(source, paths, groups.isna() | (groups == ""), f"does not match the group pattern {pattern}")
+    return groups
+
+
+def _read_folds(source: Path, cells: pd.Series) -> pd.Series:
+    numbers = cells.map(columns.spelling_key).str.extract(r"^(?:fold[ _-]?)?(\d{1,9})$", expand=False)
+    columns.refuse_rows(source, cells, numbers.isna(), "is not a fold's number")
+    return numbers.astype(int)
+
+
+def _read_splits(source: Path, cells: pd.Series) -> pd.Series:
+    names = cells.str.casefold().map(columns.SPLIT_NAMES)
+    columns.refuse_rows(source, cells, names.isna(), "is not train, validation or test")
+    return names
+
+
+def _read_magnifications(source: Path, cells: pd.Series) -> pd.Series:
+    def spell(text: str) -> str:
+        number = re.fullmatch(r"[x\u00d7]? ?(\d+(?:[.,]\d+)?) ?[x\u00d7]?", text)
+        return f"{float(number[1].replace(',', '.')):g}x" if number else "unknown" if text in columns.MISSING else text
+
+    return cells.str.casefold().map(spell)
+
+
+_OPTIONAL: dict[str, tuple[tuple[str, ...], Callable[[Path, pd.Series], pd.Series]]] = {
+    "fold": (("fold",), _read_folds),
+    "split": (("split",), _read_splits),
+    "magnification": (("magnification", "mag"), _read_magnifications),
+    "nodule": (("nodule_id", "nodule"), lambda source, cells: columns.texts_with_gaps(cells)),
+}
