@@ -97,7 +97,7 @@ def test_doubtful_survival_tables_name_the_cause(read, content, columns, message
     [([" Site = south"], [2]), (["site=South, east"], [2, 3]), (["site!=north", "stage!="], [2]), (["b=3.0"], [2])],
 )
 def test_rows_are_selected_before_they_are_checked_and_keep_their_names(read, where, kept):
-    data = read(CLEAN.replace("120.5", "broken"), where=tuple(where), covariates=None)
+    data = read(CLEAN.replace("120.5", "broken"), where=tuple(where), features="b", covariates=None)
     assert list(data.rows["path"]) == [f"my table.csv[{index}]" for index in kept]
     assert list(data.inputs["b"]) == [index + 1 for index in kept]
 
