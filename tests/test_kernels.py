@@ -13,7 +13,7 @@ from scipy.special import expit, logsumexp, softmax
 from coldbelief.annealing.simulated import slice_bond
 from coldbelief.kernels import chip
 from coldbelief.kernels.descent import best_descent
-from coldbelief.kernels.enumeration import log_sum_of_products
+from coldbelief.kernels.enumeration import log_sum_of_products, weighted_means
 from coldbelief.kernels.gibbs import GibbsKernel
 from coldbelief.kernels.pairwise import PairwiseKernel
 
@@ -119,14 +119,20 @@ def test_path_integral_matches_exact_diagonalisation(rng):
     seed=st.integers(0, 999),
     spread=st.sampled_from([0.1, 3, 30, 900]),
     n_units=st.integers(1, 120),
-    n_low=st.sampled_from([2, 16, 48]),
+    n_low=st.sampled_from([2, 48, 600]),
 )
 def test_enumeration_matches_the_plain_sum(seed, spread, n_units, n_low):
     rng = np.random.default_rng(seed)
     low, high = rng.normal(0, spread, (n_low, n_units)), rng.normal(0, spread, (5, n_units))
     low_bias, high_bias = rng.normal(0, spread, n_low), rng.normal(0, spread, 5)
-    plain = logsumexp(low_bias[:, None] + high_bias + np.logaddexp(0, low[:, None] + high).sum(axis=2))
+    log_weights = low_bias[:, None] + high_bias + np.logaddexp(0, low[:, None] + high).sum(axis=2)
+    plain = logsumexp(log_weights)
     assert log_sum_of_products(low, high, low_bias, high_bias) == pytest.approx(plain, rel=1e-11)
+    terms = np.dstack([expit(low[:, None] + high), np.ones((n_low, 5))]) * np.exp(log_weights - plain)[..., None]
+    for single, tolerance in [(False, 1e-9), (True, 1e-4)]:
+        sums = weighted_means(low, high, low_bias, high_bias, single, plain - 3)
+        assert sums.log_total == pytest.approx(plain, abs=tolerance)
+        np.testing.assert_allclose(np.r_[sums.by_low, sums.by_high], np.r_[terms.sum(1), terms.sum(0)], atol=tolerance)
 
 
 @given(seed=st.integers(0, 999), n_bits=st.integers(1, 8))

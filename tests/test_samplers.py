@@ -164,6 +164,19 @@ def test_tempering_moves_its_rungs_to_where_swaps_fail(rng):
     assert state["betas"][[0, -1]].tolist() == [0, 1]
 
 
+@pytest.mark.parametrize(
+    ("kind", "shape"), [("binary", (6, 8)), ("binary", (8, 6)), ("gaussian", (3, 7)), ("visible", (6, 0))]
+)
+@pytest.mark.parametrize("spread", [1.0, 15.0])
+def test_exact_moments_are_the_same_in_many_tiles(kind, shape, spread, monkeypatch, rng):
+    model = random_model(kind, spread, 0, *shape)
+    monkeypatch.setattr(type(model), "tile_bits", 2)
+    monkeypatch.setattr("coldbelief.samplers.exact._FEWEST_LOW_BITS", 1)
+    for dtype, tolerance in [(torch.float64, 1e-11), (torch.float32, 1e-4)]:
+        moments = Exact().estimate(model.to(dtype), None, {}, rng).moments
+        np.testing.assert_allclose(flat(moments), exact_moments(model), atol=tolerance)
+
+
 def test_exact_names_its_limit():
     with pytest.raises(TooLargeError, match="largest that fits is 24"):
         Exact().prepare(BinaryRBM.blank(30, 40))

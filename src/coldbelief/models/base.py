@@ -1,7 +1,7 @@
 """What samplers and training need of a Boltzmann machine."""
 
 from abc import ABC, abstractmethod
-from typing import Self
+from typing import ClassVar, Self
 
 import numpy as np
 import torch
@@ -21,6 +21,9 @@ class Model(ABC):
     """
 
     parameters: tuple[Tensor, ...]
+    has_annealing_base: ClassVar[bool] = False
+    # The most bits that vary among the rows of ``low`` or of ``high``, where cores are enumerated.
+    tile_bits: ClassVar[int] = 11
 
     @property
     @abstractmethod
@@ -87,9 +90,6 @@ class Model(ABC):
     def core_log_weight(self, core: Tensor) -> Tensor:
         return self.log_weight(core)
 
-    def core_moments(self, core: Tensor, weights: Tensor) -> Moments:
-        return self.moments(core, weights)
-
     def complete(self, core: Tensor, rng: np.random.Generator) -> Tensor:
         """A state drawn for each core."""
         return core
@@ -97,6 +97,13 @@ class Model(ABC):
     @abstractmethod
     def log_partition_over(self, low: Tensor, high: Tensor) -> float:
         """Log of the summed weight of every core that is a row of ``low`` followed by a row of ``high``."""
+
+    @abstractmethod
+    def moments_over(self, low: Tensor, high: Tensor, log_known: float) -> tuple[float, Moments]:
+        """The same, and the moments over those cores, in double precision.
+
+        Cores that vanish beside ``exp(log_known)``, the weight already found elsewhere, may be passed over.
+        """
 
     @abstractmethod
     def states_given(self, visible: Tensor, rng: np.random.Generator) -> Tensor:
@@ -112,7 +119,7 @@ class Model(ABC):
         """
 
     def annealing_base(self, states: Tensor) -> Tensor:
-        """The ``base`` that suits a model with these typical states."""
+        """The ``base`` that suits a model with these typical states. It is zero unless ``has_annealing_base``."""
         return torch.zeros(self.n_bits, dtype=self.dtype)
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.functional import logsigmoid
 
 from coldbelief.kernels import gibbs
-from coldbelief.kernels.enumeration import log_sum_of_products
+from coldbelief.kernels.enumeration import log_sum_of_products, weighted_means
 from coldbelief.kernels.gibbs import GibbsKernel
 from coldbelief.models.base import Moments, draw_bits
 from coldbelief.models.ising import Ising
@@ -18,6 +18,9 @@ from coldbelief.models.restricted import RestrictedModel, sum_out
 
 class BinaryRBM(RestrictedModel):
     """Log weight ``a . v + b . h + h . W v``. A state is the visible bits, then the hidden ones."""
+
+    has_annealing_base = True
+    tile_bits = 12
 
     @classmethod
     def initial(cls, visible_mean: Tensor, n_hidden: int, rng: np.random.Generator) -> Self:
@@ -93,22 +96,29 @@ class BinaryRBM(RestrictedModel):
             return -self.free_energy(core)
         return core.to(self.dtype) @ self.hidden_bias + sum_out(self.visible_fields(core))
 
-    def core_moments(self, core: Tensor, weights: Tensor) -> Moments:
-        return (self.data_moments if self.n_core == self.n_visible else self.hidden_moments)(core, weights)
-
     def complete(self, core: Tensor, rng: np.random.Generator) -> Tensor:
         if self.n_core == self.n_visible:
             return self.states_given(core, rng)
         return torch.cat([self.visible_given(core, rng), core], dim=1)
 
     def log_partition_over(self, low: Tensor, high: Tensor) -> float:
-        weights, other_bias, core_bias = self.parameters
+        return log_sum_of_products(*(part.numpy() for part in self._halves(low, high)))
+
+    def moments_over(self, low: Tensor, high: Tensor, log_known: float) -> tuple[float, Moments]:
+        halves = (part.numpy() for part in self._halves(low, high))
+        log_total, *sums = weighted_means(*halves, self.dtype == torch.float32, log_known)
+        by_low, by_high = map(torch.from_numpy, sums)
+        products = torch.cat([low.double().T @ by_low, high.double().T @ by_high])
+        pairs, core, other = products[:, :-1], products[:, -1], by_low[:, :-1].sum(0)
+        return log_total, (pairs.T, core, other) if self.n_core == self.n_visible else (pairs, other, core)
+
+    def _halves(self, low: Tensor, high: Tensor) -> tuple[Tensor, ...]:
+        """What each half of the core adds to the other layer's fields, and then to the log weight."""
+        weights, other_bias, core_bias = (parameter.double() for parameter in self.parameters)
         if self.n_core == self.n_visible:
             weights, other_bias, core_bias = weights.T, core_bias, other_bias
-        low, high, cut = low.to(self.dtype), high.to(self.dtype), low.shape[1]
-        fields = low @ weights[:cut], high @ weights[cut:] + other_bias
-        biases = low @ core_bias[:cut], high @ core_bias[cut:]
-        return log_sum_of_products(*(part.numpy() for part in (*fields, *biases)))
+        low, high, cut = low.double(), high.double(), low.shape[1]
+        return low @ weights[:cut], high @ weights[cut:] + other_bias, low @ core_bias[:cut], high @ core_bias[cut:]
 
     def states_given(self, visible: Tensor, rng: np.random.Generator) -> Tensor:
         visible = draw_bits(visible, rng)

@@ -60,6 +60,10 @@ class GaussianRBM(RestrictedModel, PairwiseModel):
         # The derivative in a is v - a, but both phases leave the a out, and it cancels.
         return self.hidden_moments(states, weights)
 
+    def _moments_from(self, products: Tensor) -> Moments:
+        means = products.diagonal()
+        return torch.addr(products @ self.weights, means, self.visible_bias), self.visible_means(means[None])[0], means
+
     def free_energy(self, visible: Tensor) -> Tensor:
         normal = (visible.to(self.dtype) - self.visible_bias).square().sum(1) + self.n_visible * math.log(2 * math.pi)
         return normal / 2 - sum_out(self.hidden_fields(visible))

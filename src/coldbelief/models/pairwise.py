@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from coldbelief.kernels.pairwise import PairwiseKernel
-from coldbelief.models.base import Model
+from coldbelief.models.base import Model, Moments
 from coldbelief.models.ising import Ising
 
 
@@ -43,10 +43,27 @@ class PairwiseModel(Model):
         return torch.from_numpy(self._kernel.sweep(states.numpy(), beta, n_sweeps, rng))
 
     def log_partition_over(self, low: Tensor, high: Tensor) -> float:
+        return float(self._log_weights_over(low, high).flatten().logsumexp(0))
+
+    def moments_over(self, low: Tensor, high: Tensor, log_known: float) -> tuple[float, Moments]:
+        precise = self.to(torch.float64)
+        log_weights = precise._log_weights_over(low, high)
+        log_total = log_weights.flatten().logsumexp(0)
+        weights, low, high = log_weights.sub_(log_total).exp_(), low.double(), high.double()
+        products = torch.block_diag((low.T * weights.sum(0)) @ low, (high.T * weights.sum(1)) @ high)
+        cut, cross = low.shape[1], high.T @ weights @ low
+        products[cut:, :cut], products[:cut, cut:] = cross, cross.T
+        return float(log_total), precise._moments_from(products)
+
+    @abstractmethod
+    def _moments_from(self, products: Tensor) -> Moments:
+        """From the expected product of every two bits."""
+
+    def _log_weights_over(self, low: Tensor, high: Tensor) -> Tensor:
         cut = low.shape[1]
         low, high = pad(low, (0, high.shape[1])), pad(high, (cut, 0))
         cross = self.couple(high)[:, :cut] @ low[:, :cut].to(self.dtype).T
-        return float(cross.add_(self.log_weight(low)).add_(self.log_weight(high)[:, None]).flatten().logsumexp(0))
+        return cross.add_(self.log_weight(low)).add_(self.log_weight(high)[:, None])
 
     def anneal(
         self, states: Tensor, betas: np.ndarray, base: Tensor, rng: np.random.Generator

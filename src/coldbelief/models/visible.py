@@ -72,6 +72,9 @@ class VisibleMachine(PairwiseModel):
         columns = states.T.to(torch.uint8).contiguous()
         return (columns[first] & columns[second]).to(self.dtype) @ weights, weights @ bits
 
+    def _moments_from(self, products: Tensor) -> Moments:
+        return products[self.ends[0], self.ends[1]], products.diagonal()
+
     def data_moments(self, visible: Tensor, weights: Tensor | None = None) -> Moments:
         return self.moments(visible, weights)
 

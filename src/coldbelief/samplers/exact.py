@@ -6,14 +6,17 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
+from scipy.special import logsumexp
 from torch import Tensor
 
 from coldbelief.errors import TooLargeError
 from coldbelief.models import Model
-from coldbelief.models.base import bits_of
+from coldbelief.models.base import all_bits, bits_of
+from coldbelief.progress import track
 from coldbelief.samplers.base import Estimate, Sampler, State
 
-_CHUNK = 4096
+_FEWEST_LOW_BITS = 8
+_QUIET_TILES = 16
 
 
 @dataclass(eq=False, repr=False)
@@ -32,14 +35,11 @@ class Exact(Sampler):
             )
 
     def estimate(self, model: Model, batch: Tensor, state: State, rng: np.random.Generator) -> Estimate:
-        precise, log_total = model.to(torch.float64), -math.inf
-        moments = [torch.zeros_like(parameter) for parameter in precise.parameters]
-        for numbers in _chunks(model):
-            core = bits_of(numbers, model.n_core)
-            log_weights = precise.core_log_weight(core)
-            log_part = float(log_weights.logsumexp(0))
+        log_total, moments = -math.inf, [torch.zeros_like(each, dtype=torch.float64) for each in model.parameters]
+        for low, high in _tiles(model):
+            log_part, parts = model.moments_over(low, high, log_total)
             log_total = float(np.logaddexp(log_total, log_part))
-            for moment, part in zip(moments, precise.core_moments(core, log_weights.softmax(0)), strict=True):
+            for moment, part in zip(moments, parts, strict=True):
                 moment.lerp_(part, math.exp(log_part - log_total))
         return Estimate(tuple(moment.to(model.dtype) for moment in moments), {}, {})
 
@@ -49,10 +49,21 @@ class Exact(Sampler):
         return model.complete(bits_of(numbers, model.n_core), rng)
 
 
+def exact_log_partition(model: Model) -> float:
+    precise = model.to(torch.float64)
+    return float(logsumexp([precise.log_partition_over(low, high) for low, high in _tiles(model)]))
+
+
 def core_log_weights(model: Model) -> Tensor:
-    return torch.cat([model.core_log_weight(bits_of(numbers, model.n_core)) for numbers in _chunks(model)])
+    """Of every core, in the order of its number."""
+    cores = (torch.cat([low, row.expand(len(low), -1)], dim=1) for low, high in _tiles(model) for row in high)
+    return torch.cat([model.core_log_weight(core) for core in cores])
 
 
-def _chunks(model: Model) -> Iterator[Tensor]:
-    total = 2**model.n_core
-    return (torch.arange(start, min(start + _CHUNK, total)) for start in range(0, total, _CHUNK))
+def _tiles(model: Model) -> Iterator[tuple[Tensor, Tensor]]:
+    """Every core once: each row of a tile's low bits, followed by each row of its high bits."""
+    n_low = min(model.n_core, max(min((model.n_core + 1) // 2, model.tile_bits), _FEWEST_LOW_BITS))
+    low, n_high = all_bits(n_low), model.n_core - n_low
+    starts = range(0, 2**n_high, 2**model.tile_bits)
+    for start in track("Summing over states", starts, len(starts)) if len(starts) > _QUIET_TILES else starts:
+        yield low, bits_of(torch.arange(start, min(start + starts.step, starts.stop)), n_high)

@@ -5,20 +5,19 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 import torch
-from scipy.special import logsumexp
 from torch import Tensor
 
 from coldbelief.errors import InputError, TooLargeError
 from coldbelief.models import Model
-from coldbelief.models.base import all_bits, bits_of, draw_bits
+from coldbelief.models.base import draw_bits
 from coldbelief.models.restricted import sum_out
 from coldbelief.progress import track
+from coldbelief.samplers.exact import exact_log_partition
 
 Method = Literal["auto", "exact", "ais", "reverse_ais"]
 
 MAX_EXACT_UNITS = 36
 _QUICK_TERMS = 2**32
-_LOW_BITS = _HIGH_BITS = 11
 _FIRST_STEPS, _MOST_STEPS = 1000, 64_000
 _PILOT_CHAINS, _PILOT_STEPS = 64, 500
 # A start inside one mode has a tight bound but misses the other modes, so it must win by this many nats.
@@ -56,7 +55,7 @@ def log_partition(
     if n_chains < 2 or (n_steps is not None and n_steps < 1):
         raise InputError("AIS needs at least two chains and one step.")
     if method == "exact" or (method == "auto" and _is_quick(model)):
-        return LogPartition(_enumerate(model.to(torch.float64)), 0.0, "exact")
+        return LogPartition(_enumerate(model), 0.0, "exact")
 
     base, reverse = _best_base(model, means, rng), method == "reverse_ais"
     steps = n_steps or _FIRST_STEPS
@@ -81,9 +80,9 @@ def _best_base(model: Model, means: Tensor | None, rng: np.random.Generator) -> 
     never too high, so the highest estimate marks the best start.
     """
     uniform = torch.zeros(model.n_bits, dtype=model.dtype)
-    corners = [torch.full((_PILOT_CHAINS, model.n_bits), value, dtype=torch.uint8) for value in (0, 1)]
-    if not model.annealing_base(corners[0]).any():
+    if not model.has_annealing_base:
         return uniform
+    corners = [torch.full((_PILOT_CHAINS, model.n_bits), value, dtype=torch.uint8) for value in (0, 1)]
     typical = [_anneal(model, uniform, None, _PILOT_CHAINS, _PILOT_STEPS, rng)[0]]
     typical += [model.sweep(corner, 1.0, _PILOT_STEPS, rng) for corner in corners]
     if means is not None:
@@ -108,14 +107,7 @@ def _enumerate(model: Model) -> float:
         raise TooLargeError(
             f"Exact log Z would enumerate {model.n_core} units; the largest that fits is {MAX_EXACT_UNITS}."
         )
-    n_low = min(model.n_core, max(min((model.n_core + 1) // 2, _LOW_BITS), 4))
-    low, n_high = all_bits(n_low), model.n_core - n_low
-    starts = range(0, 2**n_high, 2**_HIGH_BITS)
-    parts = [
-        model.log_partition_over(low, bits_of(torch.arange(start, min(start + starts.step, starts.stop)), n_high))
-        for start in track("Summing over states", starts, len(starts))
-    ]
-    return float(logsumexp(parts))
+    return exact_log_partition(model)
 
 
 def _anneal(
