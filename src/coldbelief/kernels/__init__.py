@@ -1,1 +1,1 @@
-"""Hot loops in Numba: arrays in, arrays out."""
+"""Hot loops in Numba: arrays in, arrays out. Each is imported on first use, since Numba is slow to import."""

@@ -1,16 +1,13 @@
 """The RBM with binary units in both layers."""
 
 from functools import cache, cached_property
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import logsigmoid
 
-from coldbelief.kernels import gibbs
-from coldbelief.kernels.enumeration import log_sum_of_products, weighted_means
-from coldbelief.kernels.gibbs import GibbsKernel
 from coldbelief.models.base import Moments, draw_bits
 from coldbelief.models.ising import Ising
 from coldbelief.models.restricted import RestrictedModel, sum_out
@@ -32,7 +29,9 @@ class BinaryRBM(RestrictedModel):
         return self.n_visible + self.n_hidden
 
     @cached_property
-    def _kernel(self) -> GibbsKernel:
+    def _kernel(self) -> Any:
+        from coldbelief.kernels.gibbs import GibbsKernel
+
         return GibbsKernel(*(parameter.numpy() for parameter in self.parameters))
 
     def ising(self) -> Ising:
@@ -102,9 +101,13 @@ class BinaryRBM(RestrictedModel):
         return torch.cat([self.visible_given(core, rng), core], dim=1)
 
     def log_partition_over(self, low: Tensor, high: Tensor) -> float:
+        from coldbelief.kernels.enumeration import log_sum_of_products
+
         return log_sum_of_products(*(part.numpy() for part in self._halves(low, high)))
 
     def moments_over(self, low: Tensor, high: Tensor, log_known: float) -> tuple[float, Moments]:
+        from coldbelief.kernels.enumeration import weighted_means
+
         halves = (part.numpy() for part in self._halves(low, high))
         log_total, *sums = weighted_means(*halves, self.dtype == torch.float32, log_known)
         by_low, by_high = map(torch.from_numpy, sums)
@@ -127,6 +130,8 @@ class BinaryRBM(RestrictedModel):
     def anneal(
         self, states: Tensor, betas: np.ndarray, base: Tensor, rng: np.random.Generator
     ) -> tuple[Tensor, Tensor]:
+        from coldbelief.kernels import gibbs
+
         parameters = [parameter.numpy() for parameter in self.parameters]
         visible, log_weights = gibbs.anneal(
             parameters, base[: self.n_visible].numpy(), self._layers(states)[0].numpy(), betas, rng

@@ -3,13 +3,13 @@
 from abc import abstractmethod
 from functools import cached_property
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from coldbelief.kernels.pairwise import PairwiseKernel
 from coldbelief.models.base import Model, Moments
 from coldbelief.models.ising import Ising
 
@@ -27,7 +27,9 @@ class PairwiseModel(Model):
         """For each bit of each state, the summed weight of its edges to bits that are on."""
 
     @cached_property
-    def _kernel(self) -> PairwiseKernel:
+    def _kernel(self) -> Any:
+        from coldbelief.kernels.pairwise import PairwiseKernel
+
         return PairwiseKernel(*self.edges)
 
     def ising(self) -> Ising:
