@@ -1,0 +1,142 @@
+"""Tables of points in scans, in LUNA16's form: ``seriesuid,coordX,coordY,coordZ``."""
+
+import tempfile
+import threading
+import weakref
+from collections import defaultdict
+from functools import cached_property
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+import pandas as pd
+
+from coldbelief.data import columns
+from coldbelief.data.ct.patches import PatchCut
+from coldbelief.data.ct.sources import ScanFile, find_scans
+from coldbelief.data.numbers import read_numbers
+from coldbelief.data.tables import plain, read_table
+from coldbelief.errors import InputError
+from coldbelief.progress import log, track
+
+SERIES = "seriesuid"
+COORDINATES = ["coordX", "coordY", "coordZ"]
+
+
+def is_candidate_table(table: pd.DataFrame) -> bool:
+    return {plain(name) for name in (SERIES, *COORDINATES)} <= set(map(plain, table.columns))
+
+
+def read_candidates(path: Path) -> "Candidates":
+    return Candidates(path, read_table(path, [SERIES, *COORDINATES]))
+
+
+class Candidates:
+    """``points`` are in LPS world millimetres, and ``rows`` lists those of each seriesuid."""
+
+    def __init__(self, source: Path, table: pd.DataFrame) -> None:
+        self.source = source
+        self.series = columns.filled(source, table[columns.named_column(source, table, SERIES)])
+        self.points = read_numbers(source, table, COORDINATES).to_numpy()
+        self.rows: dict[str, np.ndarray] = self.series.groupby(self.series, sort=False).indices
+
+    def of(self, scan: ScanFile, *, only_scan: bool = False) -> pd.DataFrame:
+        """The scan's points, ``(n, 3)``, indexed by their row in the table, from 0.
+
+        A table of one series is also taken for the ``only_scan`` under another name, if its points lie inside.
+        """
+        rows = next((self.rows[name] for name in scan.read_aliases() if name in self.rows), None)
+        if rows is not None:
+            self.require_inside(scan, rows)
+        elif only_scan and len(self.rows) == 1 and scan.read_grid().contains(self.points).all():
+            log.warning("%s does not name %s, but its points lie in that scan, and are used.", self.source, scan.name)
+            rows = np.arange(len(self.points))
+        else:
+            raise InputError(
+                f"{self.source} has no candidates for {scan.name}: no seriesuid is the stem of its file, the name "
+                "of its folder or its series UID."
+            )
+        return pd.DataFrame(self.points[rows], rows, COORDINATES)
+
+    def require_inside(self, scan: ScanFile, rows: np.ndarray) -> None:
+        outside = rows[~scan.read_grid().contains(self.points[rows])]
+        if len(outside):
+            point = ", ".join(f"{mm:g}" for mm in self.points[outside[0]])
+            more = f" So do {len(outside) - 1} more." if len(outside) > 1 else ""
+            raise InputError(
+                f"{self.source}, line {self.series.index[outside[0]]}: the point ({point}) lies outside "
+                f"{scan.name}.{more} Coordinates are world millimetres in DICOM's directions (LPS), not voxels."
+            )
+
+
+class CandidatePatches:
+    """A patch for each row of a table. Headers are checked at once; the scans are read on first use, once each.
+
+    ``names`` are the rows' names. ``groups`` are their seriesuids, with one for all the series of a DICOM patient.
+    """
+
+    def __init__(self, source: Path, table: pd.DataFrame, scans_folder: Path, cut: PatchCut) -> None:
+        self.cut, self._candidates, self._lock = cut, Candidates(source, table), threading.Lock()
+        self._scans = _match(self._candidates, scans_folder)
+        for name, scan in track("Checking scans", self._scans.items(), len(self._scans)):
+            self._candidates.require_inside(scan, self._candidates.rows[name])
+        self.names = [f"{source.name}[{index}]" for index in range(len(table))]
+        self.groups = list(self._candidates.series.map(_one_name_a_patient(self._scans)))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name not in ("_lock", "_patches")}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _lock=threading.Lock())
+
+    @cached_property
+    def _patches(self) -> IO[bytes]:
+        file = tempfile.TemporaryFile()  # noqa: SIM115
+        weakref.finalize(self, file.close)
+        rows_of: dict[ScanFile, list[int]] = defaultdict(list)
+        for name, scan in self._scans.items():
+            rows_of[scan] += self._candidates.rows[name].tolist()
+        for scan, rows in track("Cutting patches", rows_of.items(), len(rows_of)):
+            for row, patch in zip(rows, self.cut.patches(scan.read(), self._candidates.points[rows]), strict=True):
+                file.seek(row * patch.size)
+                file.write(patch.tobytes())
+        return file
+
+    def __len__(self) -> int:
+        return len(self.names)
+
+    def __getitem__(self, index: int) -> np.ndarray:
+        side, row = self.cut.size, range(len(self))[index]
+        with self._lock:
+            self._patches.seek(row * side**2)
+            return np.frombuffer(self._patches.read(side**2), np.uint8).reshape(side, side).copy()
+
+    def describe(self, index: int) -> str:
+        return f"{self._candidates.source}, line {self._candidates.series.index[index]}"
+
+
+def _match(candidates: Candidates, folder: Path) -> dict[str, ScanFile]:
+    """The one scan of each seriesuid, in the table's order. A scan's own name counts before its folder's."""
+    by_own_name: dict[str, list[ScanFile]] = defaultdict(list)
+    by_folder: dict[str, list[ScanFile]] = defaultdict(list)
+    for scan in find_scans(folder):
+        own, of_folder = scan.read_aliases()
+        by_own_name[own].append(scan)
+        by_folder[of_folder].append(scan)
+    source, series = candidates.source, candidates.series
+    matches = {name: by_own_name[name] or by_folder[name] for name in series.unique()}
+    absent = series.isin([name for name, scans in matches.items() if not scans])
+    columns.refuse_rows(source, series, absent, f"is no file's stem, folder's name or series UID in {folder}")
+    for name, scans in matches.items():
+        if len(scans) > 1:
+            several = columns.listed([scan.name for scan in scans], most=3)
+            columns.refuse_rows(source, series, series == name, f"could be any of {several}")
+    return {name: scans[0] for name, scans in matches.items()}
+
+
+def _one_name_a_patient(scans: dict[str, ScanFile]) -> dict[str, str]:
+    first: dict[str | ScanFile, str] = {}
+    names = {name: first.setdefault(scan.read_patient() or scan, name) for name, scan in scans.items()}
+    if len(first) < len(scans):
+        log.info("By their DICOM patient IDs, the %d series make %d groups.", len(scans), len(first))
+    return names

@@ -1,0 +1,92 @@
+"""Which files and folders are scans."""
+
+import os
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from coldbelief.data.ct import dicom, volumes
+from coldbelief.data.ct.scan import Grid, Scan
+from coldbelief.data.images import is_hidden
+from coldbelief.errors import InputError
+
+_DICOM_SUFFIXES = frozenset({".dcm", ".dicom", ".ima"})
+
+
+@dataclass(frozen=True)
+class ScanFile:
+    """One scan, not yet read: a volume's file, or the files of a DICOM series."""
+
+    name: str
+    files: tuple[Path, ...]
+
+    @property
+    def _is_volume(self) -> bool:
+        return bool(volumes.suffix_of(self.files[0]))
+
+    def read(self) -> Scan:
+        return volumes.read_scan(self.files[0]) if self._is_volume else dicom.read_scan(self.name, self.files)
+
+    def read_grid(self) -> Grid:
+        """From headers alone, with the axes as they are stored."""
+        return volumes.read_grid(self.files[0]) if self._is_volume else dicom.read_grid(self.name, self.files)
+
+    def read_aliases(self) -> tuple[str, str]:
+        """What a table may call it: its own name (a file's stem or a series UID), and its folder's."""
+        file = self.files[0]
+        own = file.name[: -len(volumes.suffix_of(file))] if self._is_volume else dicom.read_header(file).series
+        return own, Path(os.path.abspath(file)).parent.name  # noqa: PTH100 (a link keeps its own name)
+
+    def read_patient(self) -> str:
+        """The DICOM patient ID, if there is one. It is for comparing, and never for showing."""
+        return "" if self._is_volume else dicom.read_header(self.files[0]).patient
+
+
+def is_scan(path: Path) -> bool:
+    """Whether a file is a scan, or a folder holds one. It needs no SimpleITK."""
+    if path.is_dir():
+        return any(is_scan(file) for _, files in _walk(path) for file in files)
+    return bool(volumes.suffix_of(path)) or _is_dicom(path)
+
+
+def find_scans(path: Path) -> list[ScanFile]:
+    """The scans of a file or a folder tree. Each DICOM series in a folder is one."""
+    if not path.exists():
+        raise InputError(f"{path} does not exist.")
+    if not path.is_dir():
+        if not is_scan(path):
+            raise InputError(f"{path} is not a DICOM, NIfTI or MetaImage file.")
+        return [ScanFile(str(path), (path,))]
+    scans = []
+    for folder, files in _walk(path):
+        scans += [ScanFile(str(file), (file,)) for file in files if volumes.suffix_of(file)]
+        series = dicom.sort_into_series(folder, [file for file in files if _is_dicom(file)])
+        scans += [ScanFile(name, tuple(slices)) for name, slices in series.items()]
+    if not scans:
+        raise InputError(f"{path} holds no CT scan: no DICOM series of CT slices, and no NIfTI or MetaImage file.")
+    return scans
+
+
+def _is_dicom(path: Path) -> bool:
+    if path.suffix.lower() in _DICOM_SUFFIXES:
+        return True
+    # The end of a name such as 1.2.840.17 is no extension.
+    if not re.fullmatch(r"(\.\d+)?", path.suffix) or path.name.upper() == "DICOMDIR":
+        return False
+    if not (path.is_file() and os.access(path, os.R_OK)):
+        return False
+    with path.open("rb") as file:
+        return file.read(132)[128:] == b"DICM"
+
+
+def _walk(root: Path) -> Iterator[tuple[Path, list[Path]]]:
+    """Each folder once, even through links, with its files in order. Hidden ones are left out."""
+    seen = set()
+    for folder, folders, names in os.walk(root, followlinks=True):
+        if (real := os.path.realpath(folder)) in seen:
+            folders.clear()
+            continue
+        seen.add(real)
+        folders[:] = sorted(name for name in folders if not is_hidden(name))
+        yield Path(folder), [Path(folder, name) for name in sorted(names) if not is_hidden(name)]
