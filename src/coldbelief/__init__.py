@@ -10,6 +10,7 @@ _HOMES = {
     "RBM": "rbm",
     "ConvDBNClassifier": "conv",
     "DBNClassifier": "dbn",
+    "DBNSurvival": "survival",
     "BoltzmannMachine": "boltzmann",
     "NBMF": "nbmf",
     "load": "loading",

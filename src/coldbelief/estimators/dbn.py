@@ -1,4 +1,4 @@
-"""The deep belief network for rows of numbers."""
+"""The deep belief network that classifies rows of numbers, or bags of them."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -15,27 +15,27 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from coldbelief.errors import InputError
-from coldbelief.estimators.rbm import MAX_WEIGHTS, RBM
-from coldbelief.estimators.stack import StackClassifier, describe_layer
-from coldbelief.learning.batches import derive_seed, stream, updates_per_epoch
+from coldbelief.estimators.dense_stack import DenseStack
+from coldbelief.estimators.stack import StackClassifier
+from coldbelief.learning.bags import Bags, Examples, sample_of
+from coldbelief.learning.batches import stream, updates_per_epoch
 from coldbelief.learning.calibration import calibrate, calibrated_loss
-from coldbelief.learning.checkpoint import Checkpoint, Tensors, nest, unnest
+from coldbelief.learning.checkpoint import Tensors, nest, unnest
 from coldbelief.learning.dense import ACTIVATIONS, DenseNet
 from coldbelief.learning.finetune import Schedule, Shard, finetune
-from coldbelief.learning.rows import NUMBERS, ArrayRows, as_table, holds_probabilities, mean_and_scale
+from coldbelief.learning.rows import NUMBERS, as_table
 from coldbelief.learning.threads import reproducible_threads
-from coldbelief.models import BinaryRBM, GaussianRBM, Model, RestrictedModel
-from coldbelief.samplers import Annealer
+from coldbelief.models import Model
 
-_WIDE = 100
 _SHARDED_WEIGHTS = 100_000
-_FEWEST_UPDATES = 300
+_ROWS_A_BAG = 32
 
 
-class DBNClassifier(StackClassifier):
+class DBNClassifier(StackClassifier, DenseStack):
     """A stack of RBMs, pre-trained one on another and then fine-tuned by backpropagation.
 
     Features from 0 to 1 get a binary first layer. Any others are standardised, and get a Gaussian one.
+    In place of rows it takes `Bags` of tiles, which are always standardised, and pools each bag by attention.
 
     Parameters
     ----------
@@ -50,7 +50,7 @@ class DBNClassifier(StackClassifier):
     max_epochs : int
         Of fine-tuning. An epoch counts at least ten updates.
     batch_size, learning_rate, weight_decay
-        Of fine-tuning, by AdamW. The ``"auto"`` rate is lower for wider layers.
+        Of fine-tuning, by AdamW. The ``"auto"`` rate is lower for wider layers. A bag counts as 32 rows of a batch.
     dropout : float or "auto"
         The share of each layer's inputs that fine-tuning drops. ``"auto"`` spares layers of under 100.
     validation_fraction : float
@@ -69,9 +69,8 @@ class DBNClassifier(StackClassifier):
 
     _parameter_constraints: ClassVar[dict[str, Any]] = {
         **StackClassifier._parameter_constraints,
-        "hidden_layer_sizes": ["array-like"],
+        **DenseStack._parameter_constraints,
         "pretrain_updates": [Interval(Integral, 1, None, closed="left"), StrOptions({"auto"})],
-        "learning_rate": [Interval(Real, 0, None, closed="neither"), StrOptions({"auto"})],
         "activation": [StrOptions(set(ACTIVATIONS))],
         "dropout": [Interval(Real, 0, 1, closed="left"), StrOptions({"auto"})],
     }
@@ -112,34 +111,51 @@ class DBNClassifier(StackClassifier):
         X_val: Any = None,
         y_val: Any = None,
         X_unlabelled: Any = None,
+        background: Any = None,
         checkpoint: str | Path | None = None,
     ) -> Self:
-        """Pre-train, fine-tune and calibrate. The arguments are those of `ConvDBNClassifier.fit`."""
+        """Pre-train, fine-tune and calibrate.
+
+        ``background`` names a class that means that nothing was found, such as benign: a bag belongs to it when no
+        tile speaks for another. The other arguments are those of `ConvDBNClassifier.fit`.
+        """
         self._validate_params()
         self._forget()
-        X, y = validate_data(self, as_table(X), y, dtype=NUMBERS)
+        if isinstance(X, Bags):
+            self._validate_bags(X, reset=True)
+        else:
+            X, y = validate_data(self, as_table(X), y, dtype=NUMBERS)
         labels = self._encode_labels(y, len(X))
+        if background is not None and background not in self.classes_.tolist():
+            raise InputError(f"The background {background!r} is not among the classes {self.classes_.tolist()}.")
+        self.background_ = None if background is None else self.classes_.tolist().index(background)
         held, unlabelled = (X[:0] if each is None else self._validate(each) for each in (X_val, X_unlabelled))
         held_labels = labels[:0] if X_val is None else self._encode_validation(y_val, len(held))
+        contents = [sample_of(each) for each in (X, held, unlabelled) if checkpoint and len(each)]
         seed, folder = self._seed_and_checkpoint(
-            checkpoint, X, labels, self._group_codes(groups), held, held_labels, unlabelled
+            checkpoint, *contents, labels, self._group_codes(groups), held_labels, self.classes_ == background
         )
         if X_val is None:
             kept, out = self._hold_out(labels, groups, seed)
             X, labels, held, held_labels = X[kept], labels[kept], X[out], labels[out]
 
         with reproducible_threads():
-            self._pretrain(np.concatenate([X, unlabelled]) if len(unlabelled) else X, seed, folder)
-            self.network_ = DenseNet(self._sizes, self.activation)
-            self.network_.initialise(
-                [rbm._restricted() for rbm in self.rbms_], self._rows(X).survey(), stream(seed, "start")
-            )
-            task = _RowTask(self._rows(X), labels, self._rows(held), held_labels, self._dropout())
+            sample = sample_of(X)
+            everything = np.concatenate([sample, sample_of(unlabelled)]) if len(unlabelled) else sample
+            self._pretrain(everything, seed, folder, gaussian=isinstance(X, Bags))
+            self.network_ = self._network()
+            self._initialise(self.network_, sample, stream(seed, "start"))
+            task = _LabelTask(self._examples(X), labels, self._examples(held), held_labels, self._dropout())
             self.validation_losses_ = finetune(
-                self.network_, task, self._schedule(len(X)), seed, folder.within("fine-tuning")
+                self.network_, task, self._schedule(X), seed, folder.within("fine-tuning")
             )
-            self.blend_ = calibrate(self._scores(held)[:, None], held_labels, np.ones(1))
+            self.blend_ = calibrate(self._scores(held), held_labels, np.ones(1))
         return self
+
+    def tile_evidence(self, features: Any) -> np.ndarray:
+        """Each tile's own logits, of shape (tiles, classes). Those of a ``background`` class are zero."""
+        check_is_fitted(self, "blend_")
+        return self.blend_ @ self._scores(self._tiles(features))
 
     def sample(self, n_samples: int = 1) -> np.ndarray:
         """Rows from the pre-trained stack: the top RBM is sampled, and each layer draws the one below."""
@@ -152,121 +168,59 @@ class DBNClassifier(StackClassifier):
             visible = rbm._restricted().visible_given(visible, top._random())
         return visible.numpy() * self.scale_ + self.mean_
 
-    @property
-    def _sizes(self) -> list[int]:
-        return [self.n_features_in_, *map(int, self.hidden_layer_sizes), len(self.classes_)]
-
-    def _validate(self, X: Any) -> np.ndarray:
+    def _validate(self, X: Any) -> np.ndarray | Bags:
+        if isinstance(X, Bags):
+            return self._validate_bags(X, reset=False)
         return validate_data(self, as_table(X), dtype=NUMBERS, reset=False)
 
-    def _rows(self, X: np.ndarray, dtype: torch.dtype = torch.float32) -> ArrayRows:
-        if not self.mean_.any() and (self.scale_ == 1).all():
-            return ArrayRows(X, lambda rows: rows.to(dtype))
-        mean, scale = torch.tensor(self.mean_), torch.tensor(self.scale_)
-        return ArrayRows(X, lambda rows: ((rows.double() - mean) / scale).to(dtype))
-
-    def _layer_shapes(self, X: Any) -> list[RestrictedModel]:
-        """A blank RBM of each layer's kind and size."""
-        self._check_sizes("hidden_layer_sizes", 65_536)
-        sizes = list(pairwise([X.shape[1], *map(int, self.hidden_layer_sizes)]))
-        if sum(below * above for below, above in sizes) > MAX_WEIGHTS:
-            raise InputError(f"These layers on {X.shape[1]} features are over the limit of {MAX_WEIGHTS:,} weights.")
-        first = BinaryRBM if holds_probabilities(np.asarray(X)) else GaussianRBM
-        return [first.blank(*sizes[0]), *(BinaryRBM.blank(*size) for size in sizes[1:])]
-
-    def _pretrain(self, X: np.ndarray, seed: int, folder: Checkpoint) -> None:
-        shapes = self._layer_shapes(X)
-        self.mean_, self.scale_ = np.zeros(X.shape[1]), np.ones(X.shape[1])
-        if isinstance(shapes[0], GaussianRBM):
-            self.mean_, self.scale_ = (each.numpy() for each in mean_and_scale(ArrayRows(X, Tensor.double)))
-        self.rbms_: list[RBM] = []
-        self.pretraining_ = []
-        with self._layer_samplers("pcd", shapes, self._pretraining_updates(None)) as samplers:
-            for number, (sampler, shape) in enumerate(zip(samplers, shapes, strict=False), 1):
-                X = self.rbms_[-1].transform(X) if self.rbms_ else self._rows(X).map(lambda rows: rows).numpy()
-                visible = "binary" if isinstance(shape, BinaryRBM) else "gaussian"
-                rbm = RBM(
-                    shape.n_hidden,
-                    visible=visible,
-                    standardise=False,
-                    sampler=sampler,
-                    random_state=derive_seed(seed, f"layer {number}"),
-                )
-                n_updates = self._pretraining_updates(
-                    None if isinstance(sampler, Annealer) else updates_per_epoch(len(X), rbm.batch_size)
-                )
-                rbm._fit(
-                    rbm._validate(X, reset=True),
-                    n_updates,
-                    rbm.random_state,
-                    folder.within(f"layer-{number}"),
-                    f"layer {number}",
-                )
-                self.rbms_.append(rbm)
-                self.pretraining_.append(describe_layer(sampler, rbm._model(), rbm.history_))
+    def _network(self) -> DenseNet:
+        return DenseNet(self._sizes(len(self.classes_)), self.activation, self.background_)
 
     def _first_machine(self, X: Any) -> tuple[Model, Tensor]:
         """The first layer's RBM, and a sample of what it would see of ``X``."""
-        return self.rbms_[0]._model(), self._rows(self._validate(X)).survey()
-
-    def _pretraining_updates(self, per_epoch: int | None) -> int:
-        """On a chip, where every update is paid for, the size of an epoch does not count."""
-        if not isinstance(self.pretrain_updates, str):
-            return self.pretrain_updates
-        return max(5 * (per_epoch or 0), _FEWEST_UPDATES)
+        return self.rbms_[0]._model(), self._examples(self._validate(X)).rows().survey()
 
     def _dropout(self) -> list[float]:
-        if not isinstance(self.dropout, str):
-            return [self.dropout] * (len(self._sizes) - 1)
-        return [
-            0.0 if size < _WIDE else 0.3 if size >= 4 * _WIDE and not depth else 0.15
-            for depth, size in enumerate(self._sizes[:-1])
-        ]
+        usual = self._usual_dropout()
+        return usual if isinstance(self.dropout, str) else [self.dropout] * len(usual)
 
-    def _schedule(self, n_rows: int) -> Schedule:
-        widest = max(self._sizes[:-1])
-        rate = min(0.025, 1.6 / widest) if isinstance(self.learning_rate, str) else self.learning_rate
-        n_weights = sum(below * above for below, above in pairwise(self._sizes))
-        n_updates = self.max_epochs * max(updates_per_epoch(n_rows, self.batch_size), 10)
-        return Schedule(
-            n_updates, self.batch_size, rate, self.weight_decay, n_shards=1 + (n_weights > _SHARDED_WEIGHTS)
-        )
+    def _schedule(self, X: np.ndarray | Bags) -> Schedule:
+        sizes = self._sizes(len(self.classes_))
+        rate = min(0.025, 1.6 / max(sizes[:-1])) if isinstance(self.learning_rate, str) else self.learning_rate
+        n_weights = sum(below * above for below, above in pairwise(sizes))
+        batch_size = -(-self.batch_size // _ROWS_A_BAG) if isinstance(X, Bags) else self.batch_size
+        n_updates = self.max_epochs * max(updates_per_epoch(len(X), batch_size), 10)
+        return Schedule(n_updates, batch_size, rate, self.weight_decay, n_shards=1 + (n_weights > _SHARDED_WEIGHTS))
 
-    def _scores(self, X: np.ndarray) -> np.ndarray:
+    def _scores(self, X: np.ndarray | Bags) -> np.ndarray:
+        """Of shape (rows, paths, classes)."""
         if not len(X):
-            return np.empty((0, len(self.classes_)))
-        # In double precision, so that a row's result does not depend on its batch beyond rounding there.
-        return self._rows(X, torch.float64).map(torch.no_grad()(self.network_.forward)).numpy()
+            return np.empty((0, 1, len(self.classes_)))
+        with reproducible_threads():
+            return self._examples(X).outputs(self.network_)[:, None]
 
     def _logits(self, X: Any) -> np.ndarray:
         check_is_fitted(self, "blend_")
-        return self._scores(self._validate(X)) * self.blend_
+        return self.blend_ @ self._scores(self._validate(X))
 
     def _export(self) -> tuple[Tensors, dict[str, Any]]:
-        stack = {f"rbm{depth}": rbm._export()[0] for depth, rbm in enumerate(self.rbms_)}
-        tensors = nest(network=self.network_.state_dict(), **stack)
-        tensors |= {"mean": torch.tensor(self.mean_), "scale": torch.tensor(self.scale_)}
-        return tensors, {**self._export_shared(), "rbms": [[rbm.visible, rbm.random_state] for rbm in self.rbms_]}
+        tensors, fitted = self._export_stack()
+        tensors |= nest(network=self.network_.state_dict())
+        return tensors, fitted | self._export_shared() | {"background": self.background_}
 
     def _restore(self, tensors: Tensors, fitted: dict[str, Any]) -> None:
         self._restore_shared(fitted)
-        self.mean_, self.scale_ = tensors["mean"].numpy(), tensors["scale"].numpy()
-        self.network_ = DenseNet(self._sizes, self.activation)
+        self._restore_stack(tensors, fitted)
+        self.background_ = fitted.get("background")
+        self.network_ = self._network()
         self.network_.load_state_dict(unnest(tensors, "network"))
-        self.rbms_ = []
-        for depth, (visible, seed) in enumerate(fitted["rbms"]):
-            sampler = self.pretraining_[depth]["sampler"] if self.sampler == "auto" else self.sampler
-            rbm = RBM(self._sizes[depth + 1], visible=visible, standardise=False, sampler=sampler, random_state=seed)
-            rbm.n_features_in_ = self._sizes[depth]
-            rbm._restore(unnest(tensors, f"rbm{depth}"), {"visible_": visible})
-            self.rbms_.append(rbm)
 
 
 @dataclass
-class _RowTask:
-    rows: ArrayRows
+class _LabelTask:
+    examples: Examples
     labels: np.ndarray
-    held: ArrayRows
+    held: Examples
     held_labels: np.ndarray
     dropout: list[float]
 
@@ -274,10 +228,10 @@ class _RowTask:
         self.n_rows = len(self.labels)
 
     def loss(self, network: nn.Module, shard: Shard) -> Tensor:
-        logits = network(self.rows[shard.rows], self.dropout, shard.rng)
-        return functional.cross_entropy(logits, torch.from_numpy(self.labels[shard.rows]))
+        logits = self.examples.batch(lambda rows: network(rows, self.dropout, shard.rng), shard.rows, shard.rng)
+        return functional.cross_entropy(logits, torch.from_numpy(self.labels[shard.rows]).to(logits.device))
 
     def validation_loss(self, network: nn.Module) -> float | None:
         if not len(self.held):
             return None
-        return calibrated_loss(self.held.map(torch.no_grad()(network.forward)).numpy(), self.held_labels)
+        return calibrated_loss(self.held.outputs(network, torch.float32), self.held_labels)

@@ -1,4 +1,4 @@
-"""What the two deep classifiers share: labels, validation rows, and a sampler for each layer."""
+"""What the deep networks share: a sampler for each layer, and the classifiers' labels and validation rows."""
 
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
@@ -23,32 +23,17 @@ from coldbelief.samplers.annealer import announce
 from coldbelief.samplers.names import name_of, opened, sampler_for
 
 
-class StackClassifier(ClassifierMixin, Estimator):
+class Stack(Estimator):
     _parameter_constraints: ClassVar[dict[str, Any]] = {
         "sampler": [Sampler, str, None],
         "max_epochs": [Interval(Integral, 0, None, closed="left")],
-        "batch_size": [Interval(Integral, 1, None, closed="left")],
         "weight_decay": [Interval(Real, 0, None, closed="left")],
-        "validation_fraction": [Interval(Real, 0, 1, closed="left")],
         "random_state": ["random_state"],
     }
 
     sampler: Any
-    validation_fraction: float
-    blend_: np.ndarray
     pretraining_: list[dict[str, Any]]
     validation_losses_: list[float]
-
-    @abstractmethod
-    def _logits(self, X: Any) -> np.ndarray: ...
-
-    def predict_proba(self, X: Any) -> np.ndarray:
-        """Probabilities of shape (rows, classes), in the order of ``classes_``, calibrated on validation data."""
-        return softmax(self._logits(X), axis=1)
-
-    def predict(self, X: Any) -> np.ndarray:
-        best = self._logits(X).argmax(axis=1)
-        return self.classes_[best]
 
     def _check_sizes(self, name: str, most: int) -> None:
         sizes = getattr(self, name)
@@ -59,30 +44,10 @@ class StackClassifier(ClassifierMixin, Estimator):
     def _group_codes(groups: Any) -> np.ndarray:
         return np.unique([] if groups is None else groups, return_inverse=True)[1]
 
-    def _encode_labels(self, y: Any, n_rows: int) -> np.ndarray:
-        y = column_or_1d(y, warn=True)
-        if len(y) != n_rows:
-            raise InputError(f"There are {n_rows} inputs but {len(y)} labels.")
-        check_classification_targets(y)
-        self.classes_, labels = np.unique(y, return_inverse=True)
-        if len(self.classes_) < 2:
-            raise InputError("Training needs at least two classes, but the labels hold only one class.")
-        return labels
-
-    def _encode_validation(self, y_val: Any, n_rows: int) -> np.ndarray:
-        y_val = column_or_1d(y_val)
-        if len(y_val) != n_rows or not np.isin(y_val, self.classes_).all():
-            raise InputError("y_val needs one label for each row of X_val, from the classes in y.")
-        return np.searchsorted(self.classes_, y_val)
-
-    def _hold_out(self, labels: np.ndarray, groups: Any, seed: int) -> tuple[np.ndarray, np.ndarray]:
-        """Training and validation rows. A class never loses its last group to validation."""
-        if groups is not None and len(groups) != len(labels):
-            raise InputError(f"There are {len(labels)} labels but {len(groups)} groups.")
-        groups = np.arange(len(labels)) if groups is None else np.asarray(groups)
-        held = deal(groups, labels, [1 - self.validation_fraction, self.validation_fraction], seed) == 1
-        held &= ~np.isin(groups, groups[~np.isin(labels, labels[~held])])
-        return np.flatnonzero(~held), np.flatnonzero(held)
+    @staticmethod
+    def _check_groups(groups: Any, n_rows: int) -> None:
+        if groups is not None and len(groups) != n_rows:
+            raise InputError(f"There are {n_rows} labels but {len(groups)} groups.")
 
     @contextmanager
     def _layer_samplers(self, default: str, shapes: Sequence[Model], n_updates: int) -> Iterator[list[Sampler]]:
@@ -102,6 +67,52 @@ class StackClassifier(ClassifierMixin, Estimator):
                     raise TooLargeError(f"Layer {number}: {error}") from error
             announce([(each, shape, n_updates) for each, shape in zip(samplers, shapes, strict=False)])
             yield samplers
+
+
+class StackClassifier(ClassifierMixin, Stack):
+    _parameter_constraints: ClassVar[dict[str, Any]] = {
+        **Stack._parameter_constraints,
+        "batch_size": [Interval(Integral, 1, None, closed="left")],
+        "validation_fraction": [Interval(Real, 0, 1, closed="left")],
+    }
+
+    validation_fraction: float
+    blend_: np.ndarray
+
+    @abstractmethod
+    def _logits(self, X: Any) -> np.ndarray: ...
+
+    def predict_proba(self, X: Any) -> np.ndarray:
+        """Probabilities of shape (rows, classes), in the order of ``classes_``, calibrated on validation data."""
+        return softmax(self._logits(X), axis=1)
+
+    def predict(self, X: Any) -> np.ndarray:
+        best = self._logits(X).argmax(axis=1)
+        return self.classes_[best]
+
+    def _encode_labels(self, y: Any, n_rows: int) -> np.ndarray:
+        y = column_or_1d(y, warn=True)
+        if len(y) != n_rows:
+            raise InputError(f"There are {n_rows} inputs but {len(y)} labels.")
+        check_classification_targets(y)
+        self.classes_, labels = np.unique(y, return_inverse=True)
+        if len(self.classes_) < 2:
+            raise InputError("Training needs at least two classes, but the labels hold only one class.")
+        return labels
+
+    def _encode_validation(self, y_val: Any, n_rows: int) -> np.ndarray:
+        y_val = column_or_1d(y_val)
+        if len(y_val) != n_rows or not np.isin(y_val, self.classes_).all():
+            raise InputError("y_val needs one label for each row of X_val, from the classes in y.")
+        return np.searchsorted(self.classes_, y_val)
+
+    def _hold_out(self, labels: np.ndarray, groups: Any, seed: int) -> tuple[np.ndarray, np.ndarray]:
+        """Training and validation rows. A class never loses its last group to validation."""
+        self._check_groups(groups, len(labels))
+        groups = np.arange(len(labels)) if groups is None else np.asarray(groups)
+        held = deal(groups, labels, [1 - self.validation_fraction, self.validation_fraction], seed) == 1
+        held &= ~np.isin(groups, groups[~np.isin(labels, labels[~held])])
+        return np.flatnonzero(~held), np.flatnonzero(held)
 
     def _export_shared(self) -> dict[str, Any]:
         return {

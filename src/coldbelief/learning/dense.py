@@ -18,12 +18,12 @@ class DenseNet(nn.Module):
     """Hidden layers and a linear head.
 
     Each layer subtracts its inputs' means at the start of fine-tuning. That changes no function, but keeps a
-    step in the weights from shifting every unit at once.
+    step in the weights from shifting every unit at once. Outputs are measured from the ``reference`` one, if any.
     """
 
-    def __init__(self, sizes: Sequence[int], activation: str) -> None:
+    def __init__(self, sizes: Sequence[int], activation: str, reference: int | None = None) -> None:
         super().__init__()
-        self.activate = ACTIVATIONS[activation]
+        self.activate, self.reference = ACTIVATIONS[activation], reference
         self.weights = nn.ParameterList(torch.zeros(above, below) for below, above in pairwise(sizes))
         self.biases = nn.ParameterList(torch.zeros(above) for above in sizes[1:])
         for depth, below in enumerate(sizes[:-1]):
@@ -50,12 +50,13 @@ class DenseNet(nn.Module):
             inputs = self.activate(functional.linear(inputs - centre, weights, bias))
 
     def forward(self, rows: Tensor, dropout: Sequence[float] = (), rng: np.random.Generator | None = None) -> Tensor:
+        rows = rows.to(self.weights[0].device)
         for depth, (weights, bias, centre) in enumerate(zip(self.weights, self.biases, self.buffers(), strict=True)):
             rows = self.activate(rows) if depth else rows
             if rng and dropout[depth]:
-                rows = rows * _mask(rows.shape, dropout[depth], rng)
+                rows = rows * _mask(rows.shape, dropout[depth], rng).to(rows.device)
             rows = functional.linear(rows - centre, weights.to(rows.dtype), bias.to(rows.dtype))
-        return rows
+        return rows if self.reference is None else rows - rows[:, self.reference, None]
 
 
 def _mask(shape: torch.Size, rate: float, rng: np.random.Generator) -> Tensor:

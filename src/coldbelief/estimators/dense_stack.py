@@ -1,0 +1,139 @@
+"""The stack of RBMs on rows or tiles that the dense classifier and the survival model both stand on."""
+
+from collections.abc import Sequence
+from itertools import pairwise
+from numbers import Real
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+from sklearn.utils import check_array
+from sklearn.utils._param_validation import Interval, StrOptions
+from torch import Tensor
+
+from coldbelief.errors import InputError
+from coldbelief.estimators.rbm import MAX_WEIGHTS, RBM
+from coldbelief.estimators.stack import Stack, describe_layer
+from coldbelief.learning.bags import Bags, Examples
+from coldbelief.learning.batches import derive_seed, updates_per_epoch
+from coldbelief.learning.checkpoint import Checkpoint, Tensors, nest, unnest
+from coldbelief.learning.dense import DenseNet
+from coldbelief.learning.rows import NUMBERS, ArrayRows, as_table, holds_probabilities, mean_and_scale
+from coldbelief.models import BinaryRBM, GaussianRBM, RestrictedModel
+from coldbelief.samplers import Annealer
+
+_WIDE = 100
+_FEWEST_UPDATES = 300
+
+
+class DenseStack(Stack):
+    _parameter_constraints: ClassVar[dict[str, Any]] = {
+        **Stack._parameter_constraints,
+        "hidden_layer_sizes": ["array-like"],
+        "learning_rate": [Interval(Real, 0, None, closed="neither"), StrOptions({"auto"})],
+    }
+
+    hidden_layer_sizes: Sequence[int]
+    pretrain_updates: int | str
+    rbms_: list[RBM]
+    mean_: np.ndarray
+    scale_: np.ndarray
+
+    def _sizes(self, n_outputs: int) -> list[int]:
+        return [len(self.mean_), *map(int, self.hidden_layer_sizes), n_outputs]
+
+    def _examples(self, X: np.ndarray | Bags) -> Examples:
+        return Examples(X, self.mean_, self.scale_)
+
+    def _validate_bags(self, bags: Bags, reset: bool) -> Bags:
+        n_bags, width = bags.shape
+        if not n_bags:
+            raise InputError("There are no bags.")
+        if reset:
+            self.n_features_in_ = width
+        if width != self.n_features_in_:
+            raise InputError(f"These bags have {width} features a tile, where {self.n_features_in_} are expected.")
+        return bags
+
+    def _tiles(self, features: Any) -> np.ndarray:
+        tiles = check_array(as_table(features), dtype=[*NUMBERS, np.float16])
+        if tiles.shape[1] != len(self.mean_):
+            raise InputError(f"These tiles have {tiles.shape[1]} features, where {len(self.mean_)} are expected.")
+        return tiles
+
+    def _layer_shapes(self, X: Any, gaussian: bool = False) -> list[RestrictedModel]:
+        """A blank RBM of each layer's kind and size."""
+        self._check_sizes("hidden_layer_sizes", 65_536)
+        sizes = list(pairwise([X.shape[1], *map(int, self.hidden_layer_sizes)]))
+        if sum(below * above for below, above in sizes) > MAX_WEIGHTS:
+            raise InputError(f"These layers on {X.shape[1]} features are over the limit of {MAX_WEIGHTS:,} weights.")
+        first = GaussianRBM if gaussian or isinstance(X, Bags) or not holds_probabilities(np.asarray(X)) else BinaryRBM
+        return [first.blank(*sizes[0]), *(BinaryRBM.blank(*size) for size in sizes[1:])]
+
+    def _pretrain(self, X: np.ndarray, seed: int, folder: Checkpoint, gaussian: bool) -> None:
+        shapes = self._layer_shapes(X, gaussian)
+        self.mean_, self.scale_ = np.zeros(X.shape[1]), np.ones(X.shape[1])
+        if isinstance(shapes[0], GaussianRBM):
+            self.mean_, self.scale_ = (each.numpy() for each in mean_and_scale(ArrayRows(X, Tensor.double)))
+        self.rbms_, self.pretraining_ = [], []
+        with self._layer_samplers("pcd", shapes, self._pretraining_updates(None)) as samplers:
+            for number, (sampler, shape) in enumerate(zip(samplers, shapes, strict=False), 1):
+                X = (
+                    self.rbms_[-1].transform(X)
+                    if self.rbms_
+                    else self._examples(X).rows().map(lambda rows: rows).numpy()
+                )
+                visible = "binary" if isinstance(shape, BinaryRBM) else "gaussian"
+                rbm = RBM(
+                    shape.n_hidden,
+                    visible=visible,
+                    standardise=False,
+                    sampler=sampler,
+                    random_state=derive_seed(seed, f"layer {number}"),
+                )
+                n_updates = self._pretraining_updates(
+                    None if isinstance(sampler, Annealer) else updates_per_epoch(len(X), rbm.batch_size)
+                )
+                rbm._fit(
+                    rbm._validate(X, reset=True),
+                    n_updates,
+                    rbm.random_state,
+                    folder.within(f"layer-{number}"),
+                    f"layer {number}",
+                )
+                self.rbms_.append(rbm)
+                self.pretraining_.append(describe_layer(sampler, rbm._model(), rbm.history_))
+
+    def _pretraining_updates(self, per_epoch: int | None) -> int:
+        """On a chip, where every update is paid for, the size of an epoch does not count."""
+        if not isinstance(self.pretrain_updates, str):
+            return self.pretrain_updates
+        return max(5 * (per_epoch or 0), _FEWEST_UPDATES)
+
+    def _initialise(self, network: DenseNet, X: np.ndarray, rng: np.random.Generator) -> None:
+        network.initialise([rbm._restricted() for rbm in self.rbms_], self._examples(X).rows().survey(), rng)
+
+    def _usual_dropout(self) -> list[float]:
+        return [
+            0.0 if size < _WIDE else 0.3 if size >= 4 * _WIDE and not depth else 0.15
+            for depth, size in enumerate(self._sizes(1)[:-1])
+        ]
+
+    def _export_stack(self) -> tuple[Tensors, dict[str, Any]]:
+        tensors = nest(**{f"rbm{depth}": rbm._export()[0] for depth, rbm in enumerate(self.rbms_)})
+        return tensors | {"mean": torch.tensor(self.mean_), "scale": torch.tensor(self.scale_)}, {
+            "rbms": [[rbm.visible, rbm.random_state] for rbm in self.rbms_],
+            "pretraining": self.pretraining_,
+            "validation_losses": self.validation_losses_,
+        }
+
+    def _restore_stack(self, tensors: Tensors, fitted: dict[str, Any]) -> None:
+        self.mean_, self.scale_ = tensors["mean"].numpy(), tensors["scale"].numpy()
+        self.pretraining_, self.validation_losses_ = fitted["pretraining"], fitted["validation_losses"]
+        self.rbms_, sizes = [], self._sizes(1)
+        for depth, (visible, seed) in enumerate(fitted["rbms"]):
+            sampler = self.pretraining_[depth]["sampler"] if self.sampler == "auto" else self.sampler
+            rbm = RBM(sizes[depth + 1], visible=visible, standardise=False, sampler=sampler, random_state=seed)
+            rbm.n_features_in_ = sizes[depth]
+            rbm._restore(unnest(tensors, f"rbm{depth}"), {"visible_": visible})
+            self.rbms_.append(rbm)

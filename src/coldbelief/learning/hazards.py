@@ -1,0 +1,77 @@
+"""Risk scores that are cross-fitted: each of several members learns without one fold, and then scores it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from coldbelief.learning.bags import Examples
+from coldbelief.learning.cox import Outcomes, blend, ridge_cox
+from coldbelief.learning.dense import DenseNet
+from coldbelief.learning.finetune import Shard
+
+N_FOLDS = 5
+# For each feature, from the heaviest. A lighter one must gain so many nats, since weak signals make the choice noisy.
+_PENALTIES, _WORTH_LIGHTENING = (5.0, 1.0, 0.2, 0.04), 2.0
+
+
+class Committee(nn.Module):
+    """A network for each fold. They train together, so that all folds choose one point to stop at."""
+
+    def __init__(self, sizes: Sequence[int]) -> None:
+        super().__init__()
+        self.members = nn.ModuleList(DenseNet(sizes, "silu") for _ in range(N_FOLDS))
+
+    def forward(self, rows: Tensor, dropout: Sequence[float] = (), rng: np.random.Generator | None = None) -> Tensor:
+        return torch.cat([member(rows, dropout, rng) for member in self.members], dim=1)
+
+
+def out_of_fold(scores: np.ndarray, folds: np.ndarray) -> np.ndarray:
+    """Each row's score from the member that never saw it. Members' scores have no common zero, so are centred."""
+    return (scores - scores.mean(axis=0))[np.arange(len(folds)), folds]
+
+
+def held_out_loss(scores: np.ndarray, folds: np.ndarray, outcomes: Outcomes) -> float:
+    """Of the members' scores, at the scale that suits them best."""
+    return blend(out_of_fold(scores, folds)[:, None], scores[:, :0], outcomes, 0.0)[1]
+
+
+def principal_axes(X: np.ndarray, most: int) -> np.ndarray:
+    """Of shape (features, axes)."""
+    return np.linalg.svd(X - X.mean(axis=0), full_matrices=False)[2][:most].T
+
+
+def linear_members(X: np.ndarray, folds: np.ndarray, outcomes: Outcomes) -> np.ndarray:
+    """Ridge Cox weights of shape (features, folds), at the penalty that the folds favour."""
+    axes = principal_axes(X, X.shape[1])
+    rotated, candidates = X @ axes, []
+    for step, penalty in enumerate(_PENALTIES):
+        kept = (folds != fold for fold in range(N_FOLDS))
+        weights = np.column_stack([ridge_cox(rotated[rows], outcomes[rows], penalty * X.shape[1]) for rows in kept])
+        candidates.append((held_out_loss(rotated @ weights, folds, outcomes) + step * _WORTH_LIGHTENING, weights))
+    return axes @ min(candidates, key=lambda each: each[0])[1]
+
+
+@dataclass
+class CoxTask:
+    examples: Examples
+    outcomes: Outcomes
+    folds: np.ndarray
+    dropout: list[float]
+
+    def __post_init__(self) -> None:
+        self.n_rows = len(self.examples)
+
+    def loss(self, network: nn.Module, shard: Shard) -> Tensor:
+        risks = self.examples.batch(lambda rows: network(rows, self.dropout, shard.rng), shard.rows, shard.rng)
+        seen = (np.flatnonzero(self.folds[shard.rows] != fold) for fold in range(N_FOLDS))
+        losses = [
+            self.outcomes[shard.rows[rows]].differentiable_loss(risks[rows, fold]) for fold, rows in enumerate(seen)
+        ]
+        return torch.stack(losses).mean()
+
+    def validation_loss(self, network: nn.Module) -> float:
+        scores = self.examples.outputs(network, torch.float32)
+        return held_out_loss(scores, self.folds, self.outcomes) / self.outcomes.event.sum()
