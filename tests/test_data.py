@@ -41,6 +41,7 @@ def read(tmp_path):
         CLEAN.replace(",", "\t").encode("utf-16"),
         CLEAN.replace("\n", "\r\n").encode("utf-8-sig"),
         CLEAN.encode("cp1252"),
+        CLEAN.replace("é", "e\u0301").replace("benign,7", "\uff42enign.,7"),
         "sep=,\nLung study, 2026\n,,\n" + CLEAN.replace("\né/b", "\n\n,,,,\né/b"),
         CLEAN.replace("label", " Label ").replace("patient", "Patient ID").replace(",", ", "),
         CLEAN.replace("benign,7", "Benign ,7").replace("/", "\\"),
@@ -89,12 +90,18 @@ def test_a_workbook_reads_like_the_csv(read, tmp_path):
         ('label,a,note\nx,1,"big\ny,2,ok\n', "never closed"),
         ("label,a\nx,1\ny,\n", "line 3: 'a'.*missing"),
         ("label,a\nx,1\ny,inf\n", "line 3: 'a'.*not a number"),
+        ("label;a\nx;950\ny;1.031\n", "line 3.*thousands point"),
         ("label;a\nx;1,234\ny;2\n", "line 2.*decimal comma or a thousands mark"),
     ],
 )
 def test_bad_tables_name_the_file_and_the_cause(read, content, message):
     with pytest.raises(InputError, match=f"table.csv.*{message}"):
         read(content)
+
+
+def test_thousands_marks_are_read_where_they_can_be_nothing_else(read):
+    table = "label;a;b;c;d\nx;1,200.5;1.200,5;1\xa0200,5;1.200\ny;1,000,000;1.000.000;1 000 000;2.5\n"
+    assert read(table).inputs.to_numpy().tolist() == [[1200.5, 1200.5, 1200.5, 1.2], [1e6, 1e6, 1e6, 2.5]]
 
 
 def test_utf8_is_never_mistaken(read):

@@ -90,12 +90,14 @@ def gaps(cells: pd.Series) -> pd.Series:
 
 
 def texts_with_gaps(cells: pd.Series) -> pd.Series:
-    return cells.astype(object).where(~gaps(cells), None)
+    """In one spelling, with None for a gap."""
+    return one_spelling(cells).astype(object).where(~gaps(cells), None)
 
 
 def spelling_key(text: str) -> str:
-    """Equal for texts that differ only in case, spacing, Unicode form or a whole number's ``.0``."""
-    return re.sub(r"^(-?\d+)[.,]0$", r"\1", " ".join(unicodedata.normalize("NFC", text).casefold().split()))
+    """Equal for texts that differ only in case, spacing, Unicode form, a last full stop or a whole number's ``.0``."""
+    words = unicodedata.normalize("NFKC", text).casefold().replace("\0", " ").split()
+    return re.sub(r"^(-?\d+)[.,]0$", r"\1", " ".join(words).removesuffix("."))
 
 
 def one_spelling(cells: pd.Series) -> pd.Series:
@@ -104,5 +106,5 @@ def one_spelling(cells: pd.Series) -> pd.Series:
     counts = cells.value_counts()
     for text, _ in sorted(counts.items(), key=lambda item: (-item[1], str(item[0]).swapcase())):
         key = spelling_key(str(text))
-        commonest.setdefault(key, key if re.fullmatch(r"-?\d+", key) else str(text))
+        commonest.setdefault(key, key if re.fullmatch(r"-?\d+", key) else unicodedata.normalize("NFC", str(text)))
     return cells.map({text: commonest[spelling_key(text)] for text in counts.index})

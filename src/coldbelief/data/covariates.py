@@ -40,5 +40,5 @@ def read_covariates(source: Path, table: pd.DataFrame, kinds: Mapping[str, str])
         if kind == "number":
             read[name] = read_column(source, cells, "; leave the cell empty if the value is unknown", gaps=True)
         else:
-            read[name] = columns.texts_with_gaps(columns.one_spelling(cells))
+            read[name] = columns.texts_with_gaps(cells)
     return pd.DataFrame(read, table.index).reset_index(drop=True)

@@ -1,5 +1,6 @@
-"""Cells as numbers, with a decimal point or a decimal comma, but not a comma that may mark thousands."""
+"""Cells as numbers, with a decimal point or a decimal comma, but not one that may mark thousands."""
 
+import re
 from pathlib import Path
 from typing import Literal
 
@@ -8,7 +9,9 @@ import pandas as pd
 
 from coldbelief.data import columns
 
-_MAYBE_THOUSANDS = r"[-+]?[1-9]\d{0,2},\d{3}"
+_MAYBE_THOUSANDS = r"[-+]?[1-9]\d{0,2}%s\d{3}"
+# A mark of thousands that can be nothing else: a space, or one that another mark follows.
+_GROUPED = re.compile(r"[-+]?[1-9]\d{0,2}(?=\s|.{4}[.,])(?P<mark>[\s.,])\d{3}((?P=mark)\d{3})*((?!(?P=mark))[.,]\d+)?")
 
 
 def read_numbers(
@@ -29,6 +32,7 @@ def read_numbers(
         texts = cells.iloc[:, column] if allow == "gaps" else columns.filled(source, cells.iloc[:, column])
         bad = ~np.isfinite(numbers[:, column]) & ~(columns.gaps(texts) & (allow == "gaps"))
         columns.refuse_rows(source, texts, bad, f"is not a number{hint}")
+    _refuse_thousands_points(source, cells, numbers)
     return pd.DataFrame(numbers, range(len(table)), names)
 
 
@@ -42,12 +46,32 @@ def as_numbers(cells: pd.Series) -> np.ndarray:
     try:
         return cells.to_numpy().astype(float)
     except ValueError:
-        return pd.to_numeric(cells.str.replace(",", ".").str.replace("\u2212", "-"), errors="coerce").to_numpy(float)
+        return np.array([_number(cell) for cell in cells])
+
+
+def _number(text: str) -> float:
+    if grouped := _GROUPED.fullmatch(text):
+        text = text.replace(grouped["mark"], "")
+    try:
+        return float(text.replace(",", ".").replace("\u2212", "-"))
+    except ValueError:
+        return np.nan
+
+
+def _refuse_thousands_points(source: Path, cells: pd.DataFrame, numbers: np.ndarray) -> None:
+    """Among whole numbers such as 950, a cell 1.031 is probably 1031."""
+    whole = numbers == np.rint(numbers)
+    hundreds, units = whole & (numbers >= 100), ~whole & (numbers > 1) & (numbers < 10)
+    for column in np.flatnonzero(hundreds.any(axis=0) & units.any(axis=0)):
+        texts = cells.iloc[:, column]
+        doubtful = texts.str.fullmatch(_MAYBE_THOUSANDS % r"\.")
+        if (doubtful | texts.str.fullmatch(r"-?\d{1,3}") | columns.gaps(texts)).all():
+            columns.refuse_rows(source, texts, doubtful, "may have a thousands point; save it without one")
 
 
 def _parse(source: Path, cells: pd.Series) -> np.ndarray:
     if "," in "".join(cells):
-        doubtful, has_comma = cells.str.fullmatch(_MAYBE_THOUSANDS), cells.str.contains(",", regex=False)
+        doubtful, has_comma = cells.str.fullmatch(_MAYBE_THOUSANDS % ","), cells.str.contains(",", regex=False)
         if cells.str.contains(".", regex=False).any() or not (has_comma & ~doubtful).any():
             columns.refuse_rows(
                 source, cells, doubtful, "may have a decimal comma or a thousands mark; save it with a decimal point"

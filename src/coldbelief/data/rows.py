@@ -78,7 +78,7 @@ def read_scales(source: Path, table: pd.DataFrame, default: float | None) -> pd.
 def read_patients(source: Path, table: pd.DataFrame, asked: Columns) -> list[str] | None:
     """The group of each row of a table that needs none, if it has them; a gap is an empty name."""
     column = columns.find_group_column(source, table, asked.group)
-    return list(columns.one_spelling(table[column]).mask(columns.gaps(table[column]), "")) if column else None
+    return [name or "" for name in columns.texts_with_gaps(table[column])] if column else None
 
 
 def _label_column(source: Path, table: pd.DataFrame, asked: Columns) -> str:

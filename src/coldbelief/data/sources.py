@@ -1,6 +1,7 @@
 """Whatever the user names as DATA, read into a `Dataset`."""
 
 import os
+import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -175,7 +176,13 @@ def _path_cells(source: Path, table: pd.DataFrame, asked: Columns) -> pd.Series:
             f"{source} has no 'path' column. Its columns are: {columns.listed(table.columns)}. "
             "Name the one that holds the images with --path-column."
         )
-    return table[column].str.replace("\\", "/")
+    return table[column].str.replace("\\", "/").map(lambda path: _as_stored(source.parent, path))
+
+
+def _as_stored(folder: Path, path: str) -> str:
+    """macOS stores an accent apart from its letter, and other systems store them as one."""
+    forms = [] if path.isascii() else [path, *(unicodedata.normalize(form, path) for form in ("NFC", "NFD"))]
+    return next((form for form in forms if os.path.isfile(folder / form)), path)  # noqa: PTH113
 
 
 def _existing_files(source: Path, paths: pd.Series, folder: Path) -> ImageFiles:
