@@ -48,7 +48,7 @@ def describe_rows(source: Path, table: pd.DataFrame, paths: pd.Series, asked: Co
     if asked.split_by:
         roles["block"] = columns.named_column(source, others, asked.split_by)
         rows["block"] = _names(source, table[roles["block"]])
-    for role in [role for role in ("time", "event", "block") if role in roles]:
+    for role in sorted(roles.keys() & {"time", "event", "block"}):
         _refuse_disagreement(source, table[roles[role]], rows[role], rows["group"])
     for role, (usual, read) in _OPTIONAL.items():
         if column := columns.find_column(source, others, None, usual):

@@ -55,13 +55,14 @@ def calibration(metrics: dict[str, Any]) -> Figure:
     figure = Figure((11, 3.5 * down))
     for panel, (horizon, points) in enumerate(shown.items(), 1):
         axes = figure.add_subplot(down, _PANELS_ACROSS, panel)
-        axes.plot([0, 1], [0, 1], color=GREY, linewidth=0.6)
         for (name, scores), marker in zip(metrics["baselines"].items(), "s^vD", strict=False):
             style: dict[str, Any] = {"color": GREY, "linestyle": ":", "marker": marker, "ms": 3}
             axes.plot(*_coordinates(scores["calibration"][horizon] or []), label=name.replace("_", " "), **style)
         predicted, observed = _coordinates(points)
         axes.plot(predicted, observed, color=COLOURS[0], marker="o", ms=4, label="model")
         axes.vlines(predicted, *np.transpose([point["interval"] for point in points]), color=COLOURS[0], linewidth=0.8)
+        span = [min(axes.dataLim.min), max(axes.dataLim.max)]
+        axes.plot(span, span, color=GREY, linewidth=0.6, zorder=0)
         axes.set(xlabel="Predicted survival", ylabel="Observed survival", title=f"At time {horizon}")
     figure.axes[0].legend(loc="upper left")
     return figure

@@ -27,7 +27,7 @@ def default_horizons(time: Any, event: Any) -> list[float]:
     usual = _DAYS if 300 < last < 10_000 else _MONTHS if 20 < last <= 300 else _ROUND
     for ladder in (usual, _ROUND, np.array([float(f"{np.median(time):.3g}")])):
         if len(inside := ladder[(ladder >= first) & (ladder < last) & (ladder > 0)]):
-            return sorted({float(inside[np.abs(inside - share * inside[-1]).argmin()]) for share in (0.2, 0.6, 1)})
+            return sorted({float(inside[np.abs(inside - share * inside[-1]).argmin()]) for share in (0.28, 0.6, 1)})
     return []
 
 
