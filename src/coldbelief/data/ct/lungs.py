@@ -9,7 +9,7 @@ from scipy import ndimage
 from coldbelief.data.ct.scan import Scan
 
 _CELL_MM = 3
-_TISSUE_HU = -400
+TISSUE_HU = -400
 _LUNG_HU = -900
 _ROOM_AIR_HU = -970
 # Nodules are up to 30 mm across, so a disc of this radius cannot enter the dent that one makes in the lung.
@@ -63,7 +63,7 @@ def _averaged(hu: np.ndarray, block: np.ndarray) -> np.ndarray:
 def _air_in_body(hu: np.ndarray) -> np.ndarray:
     """Air that the body encloses, and lung that the field of view cuts open."""
     # Opening removes the table's thin shell, so that its hollow joins the room.
-    body = ndimage.binary_opening(hu > _TISSUE_HU, _SQUARE)
+    body = ndimage.binary_opening(hu > TISSUE_HU, _SQUARE)
     inside = ndimage.binary_fill_holes(body)
     padding = (hu == hu[0, 0]) & (hu <= -1000)
     pockets, n_pockets = ndimage.label(~inside & ~padding)
@@ -73,7 +73,7 @@ def _air_in_body(hu: np.ndarray) -> np.ndarray:
         rim = ndimage.binary_dilation(np.pad(pocket, 1)) & ~np.pad(pocket, 1)
         if np.median(hu[pocket]) > (_ROOM_AIR_HU if np.pad(body, 1)[rim].mean() > 0.5 else _LUNG_HU):
             inside |= pocket
-    return ndimage.binary_opening(inside & (hu <= _TISSUE_HU), _SQUARE)
+    return ndimage.binary_opening(inside & (hu <= TISSUE_HU), _SQUARE)
 
 
 def _each_lung(lungs: np.ndarray) -> list[np.ndarray]:
@@ -91,6 +91,9 @@ def _each_lung(lungs: np.ndarray) -> list[np.ndarray]:
 def _closed(lungs: np.ndarray, cell_mm: np.ndarray) -> np.ndarray:
     """With dents and holes filled, and the margin added."""
     pad = int(_DISC_MM / cell_mm.min()) + 2
-    grown = ndimage.distance_transform_edt(~np.pad(lungs, pad), cell_mm) <= _DISC_MM
-    closed = ndimage.distance_transform_edt(grown, cell_mm) > _DISC_MM - _MARGIN_MM
-    return ndimage.binary_fill_holes(closed[pad:-pad, pad:-pad])
+    padded = np.pad(lungs, pad)
+    rows, columns = np.nonzero(lungs)
+    near = padded[rows.min() : rows.max() + 2 * pad + 1, columns.min() : columns.max() + 2 * pad + 1]
+    grown = ndimage.distance_transform_edt(~near, cell_mm) <= _DISC_MM
+    near[:] = ndimage.binary_fill_holes(ndimage.distance_transform_edt(grown, cell_mm) > _DISC_MM - _MARGIN_MM)
+    return padded[pad:-pad, pad:-pad]
