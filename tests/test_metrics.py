@@ -6,8 +6,9 @@ from hypothesis import strategies as st
 from scipy.special import softmax
 from sklearn import metrics
 
+from coldbelief.labels import positive_class
 from coldbelief.learning.calibration import calibrate
-from coldbelief.studies.metrics import Scorer, positive_class
+from coldbelief.studies.metrics import Scorer
 
 
 def scores(truth, probabilities, groups=None, positive=None, baseline=None):

@@ -3,7 +3,9 @@
 import os
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from PIL import Image, ImageOps
@@ -11,19 +13,20 @@ from PIL import Image, ImageOps
 from coldbelief.errors import InputError
 from coldbelief.progress import log
 
-MAX_PIXELS = 64_000_000
+MAX_PIXELS = 80_000_000
 # Pillow knows many more, some by running other programs.
-_FORMATS = ("JPEG", "PNG", "TIFF", "BMP", "WEBP", "GIF", "PPM", "JPEG2000")
+FORMATS = ("JPEG", "PNG", "TIFF", "BMP", "WEBP", "GIF", "PPM", "JPEG2000")
 SUFFIXES = frozenset(
     {".jpg", ".jpeg", ".jfif", ".png", ".tif", ".tiff", ".bmp", ".webp", ".gif", ".pgm", ".ppm", ".jp2"}
 )
+SLIDE_SUFFIXES = frozenset({".svs", ".ndpi", ".mrxs", ".scn", ".vms", ".vmu", ".bif", ".svslide", ".czi"})
 _NOT_IMAGES = frozenset({".csv", ".tsv", ".xlsx", ".txt", ".md", ".json", ".db", ".ini"})
 
 
 def read_image(path: Path) -> np.ndarray:
     """Upright grey or RGB pixels, with transparency on white. Sixteen-bit grey keeps its depth."""
     try:
-        with Image.open(path, formats=_FORMATS) as image:
+        with Image.open(path, formats=FORMATS) as image:
             if image.width * image.height > MAX_PIXELS:
                 raise ValueError(f"it has {image.width} x {image.height} pixels; the limit is {MAX_PIXELS:,}")
             # A camera's JPEG may carry a preview as a second frame.
@@ -66,20 +69,46 @@ class ImageFiles:
         return str(self.paths[index])
 
 
+class _Scaled(np.ndarray):
+    mpp: float
+
+
+@dataclass(frozen=True)
+class ScaledImages:
+    """Images that carry their microns a pixel as an ``mpp`` attribute, unless it is NaN."""
+
+    images: Any
+    mpp: np.ndarray
+
+    def __len__(self) -> int:
+        return len(self.images)
+
+    def __getitem__(self, index: int) -> np.ndarray:
+        if np.isnan(self.mpp[index]):
+            return self.images[index]
+        pixels = self.images[index].view(_Scaled)
+        pixels.mpp = float(self.mpp[index])
+        return pixels
+
+    def describe(self, index: int) -> str:
+        return self.images.describe(index)
+
+
 def is_hidden(name: str) -> bool:
     return name.startswith(".") or name == "__MACOSX"
 
 
 def find_images(folder: Path) -> list[Path]:
-    """Every image below a folder, in a fixed order. Links are followed, except back into themselves."""
+    """Every image and slide below a folder, in a fixed order. Links are followed, except back into themselves."""
     found: list[Path] = []
     for parent, folders, files in os.walk(folder, followlinks=True):
         real = Path(parent).resolve()
         visible = (name for name in folders if not is_hidden(name))
         folders[:] = [name for name in visible if not real.is_relative_to((real / name).resolve())]
         found += [Path(parent, name) for name in files if not is_hidden(name)]
-    others = Counter(path.suffix.lower() for path in found if path.suffix.lower() not in SUFFIXES | _NOT_IMAGES)
+    wanted = SUFFIXES | SLIDE_SUFFIXES
+    others = Counter(path.suffix.lower() for path in found if path.suffix.lower() not in wanted | _NOT_IMAGES)
     if others:
         counts = ", ".join(f"{count} {suffix or 'without an ending'}" for suffix, count in others.most_common(6))
         log.warning("Skipped files in %s that are not in a supported image format: %s.", folder, counts)
-    return sorted(path for path in found if path.suffix.lower() in SUFFIXES)
+    return sorted(path for path in found if path.suffix.lower() in wanted)

@@ -1,37 +1,46 @@
 """The convolutional deep belief network."""
 
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from numbers import Integral, Real
 from pathlib import Path
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 import torch
-from sklearn.utils._param_validation import Interval
+from scipy.special import softmax
+from sklearn.utils._param_validation import Interval, StrOptions
 from sklearn.utils.validation import check_is_fitted
-from torch import Tensor, nn
-from torch.nn import functional
+from torch import Tensor
 
-from coldbelief.errors import UnusableImageError
-from coldbelief.estimators.stack import StackClassifier, describe_layer
+from coldbelief.errors import InputError
+from coldbelief.estimators.conv_stack import MAX_FILTERS, N_FILTERS, layer_shapes, pretrain_stack
+from coldbelief.estimators.stack import StackClassifier
+from coldbelief.labels import background_class, positive_class
 from coldbelief.learning.batches import stream, updates_per_epoch
-from coldbelief.learning.calibration import calibrate, calibrated_loss
-from coldbelief.learning.checkpoint import Checkpoint, Tensors, nest, unnest
-from coldbelief.learning.convnet import ConvNet
-from coldbelief.learning.filters import pretrain_filters, random_patches
-from coldbelief.learning.finetune import Schedule, Shard, finetune
-from coldbelief.learning.images import ImageFormat, ImageStore, as_fractions, random_views
-from coldbelief.learning.readout import MAX_ROWS, Readout, pixel_range
-from coldbelief.learning.threads import parallel_map, reproducible_threads
-from coldbelief.models import GaussianRBM, Model
-from coldbelief.progress import track
-from coldbelief.samplers import Sampler
+from coldbelief.learning.checkpoint import Checkpoint, Tensors
+from coldbelief.learning.crop_task import CropTask, Viewer
+from coldbelief.learning.filters import random_patches
+from coldbelief.learning.finetune import Schedule, finetune
+from coldbelief.learning.image_scorer import ImageScorer
+from coldbelief.learning.images import ImageFormat, ImageStore
+from coldbelief.learning.slide_reading import NO_TISSUE, OK, TileMap, is_slide, overall, parts_of
+from coldbelief.learning.threads import reproducible_threads
+from coldbelief.learning.thresholds import choose_threshold
+from coldbelief.learning.views import random_views
+from coldbelief.models import Model
 
-_PRETRAINING_CROPS = 1024
-_LABEL_SMOOTHING = 0.05
-# Before calibration: the head's logits count half, and the readout's least-squares scores are stretched.
-_DEFAULT_BLEND = np.array([0.5, 6.0])
+_LARGEST_PATCH = 96
+# A slide is judged by this share of its tiles, the most suspect ones, so that a small tumour counts.
+_TELLING_SHARE = 0.03
+
+
+class Sweep(NamedTuple):
+    """``logits[i, j]`` belongs to the patch that is centred on the pixel ``first + stride * (i, j)``."""
+
+    logits: np.ndarray
+    first: float
+    stride: float
 
 
 class ConvDBNClassifier(StackClassifier):
@@ -39,6 +48,7 @@ class ConvDBNClassifier(StackClassifier):
 
     Images may be an array, a tensor, or any sequence that gives one image at a time: grey or RGB, of any and
     mixed sizes. They are resized once into a temporary file, so memory does not grow with their number.
+    A fitted model that knows its scale also takes a list of `Slide` objects.
 
     Parameters
     ----------
@@ -50,14 +60,29 @@ class ConvDBNClassifier(StackClassifier):
     image_size : int, optional
         The shorter side that images are resized to. By default, a quarter of the training images' own, but
         from 160 to 256, and never more than their own.
+    pooling : {"auto", "average", "position"}
+        Texture is averaged over the image; an object at its centre needs position. ``"auto"`` keeps position
+        for CT, and for any grey images of up to 96 pixels.
     pretrain_updates : int
         Updates of each layer's RBM, each on 512 patches.
     max_epochs : int
-        Passes of fine-tuning, each over one random crop of every image; at least 300 updates in all.
+        Passes of fine-tuning, each over one random view of every image; at least 300 updates in all. A common
+        class is cut to three times the rarest, with other images in each pass.
     batch_size, learning_rate, weight_decay
         Of fine-tuning, by AdamW.
     augment : bool
-        Whether training crops are rotated and mirrored. Turn it off if orientation carries the label.
+        Whether training views are rotated and mirrored. Turn it off if orientation carries the label.
+    stain : bool or "auto"
+        Whether to prepare for other laboratories' stains. ``"auto"`` does if the images are pink or purple.
+    positive : optional
+        Of two classes, the one to be found. By default, the one that is not named as benign, or else the last.
+    sensitivity : float, optional
+        Of two classes, call the positive one from the probability that finds this share of it in validation data.
+        Without it, a model that keeps position takes the best balanced accuracy, and any other the likelier class.
+    mpp : float, optional
+        The training images' microns a pixel, which slides need.
+    window, spacing : optional
+        Of CT patches: the Hounsfield units of black and white, and a pixel's millimetres. Scans need both.
     validation_fraction : float
         Share of the groups held out for early stopping and calibration, unless ``fit`` is given ``X_val``.
     random_state : int, RandomState or None
@@ -66,6 +91,8 @@ class ConvDBNClassifier(StackClassifier):
     ----------
     classes_ : ndarray
     image_format_ : ImageFormat
+    threshold_ : float or None
+        The probability from which `predict` calls the positive class.
     filters_, pretrained_filters_ : ndarray of shape (filters, height, width, channels)
         The first layer, after and before fine-tuning.
     pretraining_ : list of dict
@@ -78,35 +105,55 @@ class ConvDBNClassifier(StackClassifier):
         **StackClassifier._parameter_constraints,
         "n_filters": ["array-like"],
         "image_size": [Interval(Integral, 1, 2048, closed="both"), None],
+        "pooling": [StrOptions({"auto", "average", "position"})],
         "pretrain_updates": [Interval(Integral, 1, None, closed="left")],
         "learning_rate": [Interval(Real, 0, None, closed="neither")],
         "augment": ["boolean"],
+        "stain": ["boolean", StrOptions({"auto"})],
+        "sensitivity": [Interval(Real, 0, 1, closed="right"), None],
+        "mpp": [Interval(Real, 0, None, closed="neither"), None],
+        "window": ["array-like", None],
+        "spacing": [Interval(Real, 0, None, closed="neither"), None],
     }
 
     def __init__(
         self,
-        n_filters: Sequence[int] = (24, 32, 64, 96),
+        n_filters: Sequence[int] = N_FILTERS,
         *,
         sampler: Any = None,
         image_size: int | None = None,
+        pooling: str = "auto",
         pretrain_updates: int = 100,
         max_epochs: int = 28,
         batch_size: int = 32,
         learning_rate: float = 4e-3,
         weight_decay: float = 0.05,
         augment: bool = True,
+        stain: bool | str = "auto",
+        positive: Any = None,
+        sensitivity: float | None = None,
+        mpp: float | None = None,
+        window: tuple[float, float] | None = None,
+        spacing: float | None = None,
         validation_fraction: float = 0.125,
         random_state: Any = None,
     ) -> None:
         self.n_filters = n_filters
         self.sampler = sampler
         self.image_size = image_size
+        self.pooling = pooling
         self.pretrain_updates = pretrain_updates
         self.max_epochs = max_epochs
         self.batch_size = batch_size
         self.learning_rate = learning_rate
         self.weight_decay = weight_decay
         self.augment = augment
+        self.stain = stain
+        self.positive = positive
+        self.sensitivity = sensitivity
+        self.mpp = mpp
+        self.window = window
+        self.spacing = spacing
         self.validation_fraction = validation_fraction
         self.random_state = random_state
 
@@ -131,8 +178,9 @@ class ConvDBNClassifier(StackClassifier):
         self._forget()
         X = _one_by_one(X)
         labels = self._encode_labels(y, len(X))
+        if self._positive_index is None and self.sensitivity is not None:
+            raise InputError(f"A sensitivity needs exactly two classes, and there are {len(self.classes_)}.")
         shapes = self._layer_shapes(X)
-        self._build(self.image_format_)
         with reproducible_threads(), self._layer_samplers("auto", shapes, self.pretrain_updates) as samplers:
             images, held, unlabelled = (
                 ImageStore.of(_one_by_one([] if each is None else each), self.image_format_)
@@ -144,131 +192,132 @@ class ConvDBNClassifier(StackClassifier):
             if X_val is None:
                 kept, out = self._hold_out(labels, groups, seed)
                 images, labels, held, held_labels = (images.subset(kept), labels[kept], images.subset(out), labels[out])
-            self._pretrain(images, unlabelled, samplers, seed, folder)
+            scorer = self._scorer(images.is_stained(self.stain))
+            network = scorer.network
+            viewer = Viewer(network.crop, network.keeps_position, self.augment, scorer.stained)
+            layers, self.pretraining_ = pretrain_stack(
+                network, [images, unlabelled], viewer, samplers, self.pretrain_updates, seed, folder
+            )
+        self._first_layer, self.pretrained_filters_ = (layers[0] if layers else None), network.first_filters()
         with reproducible_threads():
-            self._finetune(_CropTask(images, labels, held, held_labels, self.network_.crop, self.augment), seed, folder)
-            self._fit_readout(images, labels, seed)
-            self.blend_ = calibrate(self._scores(held), held_labels, _DEFAULT_BLEND)
+            self._finetune(scorer, CropTask(images, labels, held, held_labels, viewer), seed, folder)
+            held_logits = scorer.finish(images, labels, held, held_labels, seed)
+        self.threshold_ = None
+        if (positive := self._positive_index) is not None and (network.keeps_position or self.sensitivity):
+            log_odds = held_logits[:, positive] - held_logits[:, 1 - positive]
+            self.threshold_ = choose_threshold(log_odds, held_labels == positive, self.sensitivity)
+        self.scorer_, self.blend_ = scorer, scorer.blend
         return self
+
+    def assess(self, X: Any) -> tuple[np.ndarray, np.ndarray]:
+        """The probabilities, and each input's status: ``"ok"``, ``"unfamiliar"`` or ``"no_tissue"``.
+
+        Only where it is ``"ok"`` do the probabilities mean anything.
+        """
+        check_is_fitted(self)
+        X = _one_by_one(X)
+        if isinstance(X, list) and X and is_slide(parts_of(X[0])[0]):
+            probabilities, status = zip(*(self._judge(parts_of(case)) for case in X), strict=True)
+            return np.array(probabilities), np.array(status)
+        logits, status = self.scorer_.score_images(X)
+        return softmax(logits, axis=1), status
+
+    def predict(self, X: Any) -> np.ndarray:
+        return self.call(self.predict_proba(X))
+
+    def call(self, probabilities: np.ndarray) -> np.ndarray:
+        """The classes that `predict` gives for these probabilities."""
+        if self.threshold_ is None or (positive := self._positive_index) is None:
+            return self.classes_[probabilities.argmax(axis=1)]
+        return self.classes_[np.where(probabilities[:, positive] >= self.threshold_, positive, 1 - positive)]
+
+    def map_tiles(self, slide: Any) -> TileMap:
+        check_is_fitted(self)
+        return self.scorer_.score_slide(slide)
+
+    def sweep(self, image: np.ndarray) -> Sweep:
+        """Every patch of one image at once, in a single orientation. The image has the training patches' scale."""
+        check_is_fitted(self)
+        if not self.scorer_.network.keeps_position:
+            raise InputError("Only a model that keeps position can sweep an image.")
+        return Sweep(*self.scorer_.sweep(image))
 
     @property
     def filters_(self) -> np.ndarray:
-        return next(self.network_.conv_layers()).filters.detach().permute(0, 2, 3, 1).numpy().copy()
+        return self.scorer_.network.first_filters()
+
+    @property
+    def background_(self) -> Any:
+        return background_class(list(self.classes_), self.positive)
+
+    def __sklearn_is_fitted__(self) -> bool:
+        return hasattr(self, "scorer_")
+
+    @property
+    def _positive_index(self) -> int | None:
+        positive = positive_class(classes := self.classes_.tolist(), self.positive)
+        return None if positive is None else classes.index(positive)
+
+    def _logits(self, X: Any) -> np.ndarray:
+        return np.log(self.assess(X)[0].clip(1e-300))
+
+    def _judge(self, slides: Sequence[Any]) -> tuple[np.ndarray, str]:
+        maps = [self.map_tiles(slide) for slide in slides]
+        tiles, logits = np.concatenate([each.status for each in maps]), np.concatenate([each.evidence for each in maps])
+        if (status := overall(tiles)) == NO_TISSUE:
+            return np.full(len(self.classes_), np.nan), status
+        probabilities = softmax(logits[tiles == OK if status == OK else tiles != NO_TISSUE], axis=1)
+        if self.background_ is not None:
+            order = np.argsort(probabilities[:, list(self.classes_).index(self.background_)], kind="stable")
+            probabilities = probabilities[order[: int(np.ceil(_TELLING_SHARE * len(order)))]]
+        return probabilities.mean(axis=0), status
 
     def _layer_shapes(self, X: Any) -> list[Model]:
         """Settle the format that images take, and give a blank RBM of each layer's size."""
-        self._check_sizes("n_filters", 1024)
+        self._check_sizes("n_filters", MAX_FILTERS)
         keeps_format = isinstance(X, ImageStore) and self.image_size in (None, X.format.size)
-        self.image_format_ = X.format if keeps_format else ImageFormat.survey(X, self.image_size)
-        layers = ConvNet(self.image_format_, self.n_filters, 1).conv_layers()
-        return [GaussianRBM.blank(layer.filters[0].numel(), len(layer.filters)) for layer in layers]
+        self.image_format_ = X.format if keeps_format else ImageFormat.survey(X, self.image_size, self.mpp)
+        return layer_shapes(self._scorer(stained=False).network)
 
-    def _build(self, image_format: ImageFormat) -> None:
-        self.image_format_ = image_format
-        self.network_ = ConvNet(image_format, self.n_filters, len(self.classes_))
-        self.readout_ = Readout(image_format.channels, self.n_filters, len(self.classes_))
-
-    def _pretrain(
-        self, images: ImageStore, unlabelled: ImageStore, samplers: list[Sampler], seed: int, folder: Checkpoint
-    ) -> None:
-        rng = stream(seed, "start")
-        n_images = len(images) + len(unlabelled)
-        chosen = np.resize(rng.permutation(n_images), min(_PRETRAINING_CROPS, 8 * n_images)).tolist()
-        sample = (images[index] if index < len(images) else unlabelled[index - len(images)] for index in chosen)
-        views = np.concatenate([random_views([pixels], self.network_.crop, self.augment, rng) for pixels in sample])
-        self.network_.initialise(views, rng)
-        self.readout_.pixel_range.copy_(torch.tensor(pixel_range(views)))
-        layers = pretrain_filters(self.network_, views, samplers, self.pretrain_updates, seed, folder)
-        self.pretraining_ = [
-            describe_layer(sampler, layer.model, layer.history) for sampler, layer in zip(samplers, layers, strict=True)
-        ]
-        self.pretrained_filters_ = self.filters_
-        self._first_layer = layers[0] if layers else None
+    def _scorer(self, stained: bool) -> ImageScorer:
+        image_format, n_classes = self.image_format_, len(getattr(self, "classes_", [0]))
+        is_ct = self.window is not None or self.spacing is not None
+        is_patch = is_ct or (image_format.channels == 1 and image_format.size <= _LARGEST_PATCH)
+        keeps_position = is_patch if self.pooling == "auto" else self.pooling == "position"
+        return ImageScorer(image_format, self.n_filters, n_classes, keeps_position, self.augment, stained)
 
     def _first_machine(self, X: Any) -> tuple[Model, Tensor]:
         """The first layer's RBM as it was just pre-trained, and a sample of what it would see of ``X``."""
         assert self._first_layer
-        images, rng = ImageStore.of(X, self.image_format_), stream(0, "held-out patches")
-        views = random_views(
-            [images[row] for row in rng.integers(len(images), size=128).tolist()], self.network_.crop, False, rng
-        )
-        patches = random_patches(next(self.network_.conv_layers()), self.network_.standardise(views), 4096, rng)
+        images, network, rng = ImageStore.of(X, self.image_format_), self.scorer_.network, stream(0, "held-out patches")
+        views = random_views([images[row] for row in rng.integers(len(images), size=128)], network.crop, False, rng)
+        patches = random_patches(next(network.conv_layers()), network.standardise(views), 4096, rng)
         return self._first_layer.model, self._first_layer.whitening.apply(patches)
 
-    def _finetune(self, task: "_CropTask", seed: int, folder: Checkpoint) -> None:
+    def _finetune(self, scorer: ImageScorer, task: CropTask, seed: int, folder: Checkpoint) -> None:
         n_updates = self.max_epochs * max(updates_per_epoch(task.n_rows, self.batch_size), 11)
         schedule = Schedule(n_updates, self.batch_size, self.learning_rate, self.weight_decay, n_shards=2)
-        self.validation_losses_ = finetune(self.network_, task, schedule, seed, folder.within("fine-tuning"))
-
-    def _fit_readout(self, images: ImageStore, labels: np.ndarray, seed: int) -> None:
-        order = stream(seed, "readout").permutation(len(labels))
-        order = order[np.argsort(labels[order], kind="stable")]
-        chosen = order[np.linspace(0, len(order) - 1, min(len(order), MAX_ROWS)).round().astype(int)]
-        described = parallel_map(lambda index: self.readout_.describe(self.network_, images[index])[1], chosen)
-        statistics = torch.stack(list(track("Fitting the readout", described, len(chosen))))
-        self.readout_.fit(statistics, functional.one_hot(torch.from_numpy(labels[chosen]), len(self.classes_)).float())
-
-    def _scores(self, images: Any) -> np.ndarray:
-        """The head's and the readout's, of shape (images, 2, classes)."""
-        low, high = self.readout_.pixel_range.tolist()
-        formatted = isinstance(images, ImageStore) and images.format == self.image_format_
-
-        def score(index: int) -> np.ndarray:
-            pixels = images[index] if formatted else self.image_format_.apply(images[index], index)
-            brightest = float(as_fractions(pixels.max(keepdims=True)).item())
-            if (low, high) == (0, 1) and brightest > 4:
-                raise UnusableImageError(index, f"reaches {brightest:.3g} where white was 1 in training; rescale it")
-            logits, statistics = self.readout_.describe(self.network_, pixels)
-            return np.stack([logits.numpy(), self.readout_(statistics).numpy()])
-
-        scores = list(track("Predicting", parallel_map(score, range(len(images))), len(images)))
-        return np.array(scores).reshape(-1, 2, len(self.classes_))
-
-    def _logits(self, X: Any) -> np.ndarray:
-        check_is_fitted(self, "blend_")
-        with reproducible_threads():
-            return (self._scores(_one_by_one(X)) * self.blend_[:, None]).sum(axis=1)
+        self.validation_losses_ = finetune(scorer.network, task, schedule, seed, folder.within("fine-tuning"))
+        scorer.network.head_bias.data += torch.from_numpy(task.log_priors)
 
     def _export(self) -> tuple[Tensors, dict[str, Any]]:
-        tensors = nest(network=self.network_.state_dict(), readout=self.readout_.state_dict())
-        tensors["pretrained_filters"] = torch.from_numpy(self.pretrained_filters_)
-        return tensors, {**self._export_shared(), "image_format": asdict(self.image_format_)}
+        tensors = {**self.scorer_.state_dict(), "pretrained_filters": torch.from_numpy(self.pretrained_filters_)}
+        own = {
+            "image_format": asdict(self.image_format_),
+            "stained": self.scorer_.stained,
+            "threshold": self.threshold_,
+        }
+        return tensors, self._export_shared() | own
 
     def _restore(self, tensors: Tensors, fitted: dict[str, Any]) -> None:
         self._restore_shared(fitted)
-        self._build(ImageFormat(**fitted["image_format"]))
-        self.network_.load_state_dict(unnest(tensors, "network"))
-        self.readout_.load_state_dict(unnest(tensors, "readout"))
-        self.pretrained_filters_ = tensors["pretrained_filters"].numpy()
+        self._check_sizes("n_filters", MAX_FILTERS)
+        self.image_format_, self.threshold_ = ImageFormat(**fitted["image_format"]), fitted["threshold"]
+        self.pretrained_filters_ = tensors.pop("pretrained_filters").numpy()
+        self.scorer_ = self._scorer(fitted["stained"])
+        self.scorer_.load_state_dict(tensors)
+        self.scorer_.blend = self.blend_
 
 
 def _one_by_one(images: Any) -> Any:
     return list(images) if hasattr(images, "iloc") and images.ndim == 1 else images
-
-
-@dataclass
-class _CropTask:
-    images: ImageStore
-    labels: np.ndarray
-    held: ImageStore
-    held_labels: np.ndarray
-    crop: int
-    augment: bool
-
-    def __post_init__(self) -> None:
-        self.n_rows = len(self.labels)
-
-    def loss(self, network: nn.Module, shard: Shard) -> Tensor:
-        views = random_views([self.images[row] for row in shard.rows], self.crop, self.augment, shard.rng)
-        logits = network(views, training=True, tracks=shard.leads)
-        return functional.cross_entropy(
-            logits, torch.from_numpy(self.labels[shard.rows]), label_smoothing=_LABEL_SMOOTHING
-        )
-
-    def validation_loss(self, network: nn.Module) -> float | None:
-        if not len(self.held):
-            return None
-        logits = parallel_map(
-            torch.no_grad()(lambda row: network(as_fractions(self.held[row])[None])), range(len(self.held))
-        )
-        return calibrated_loss(torch.cat(list(logits)).numpy(), self.held_labels)

@@ -1,7 +1,8 @@
-"""The convolutional network: layers of filters with pooling, and a linear head on their average."""
+"""The convolutional network: layers of filters with pooling, and a linear head on their average or on their layout."""
 
 import math
 from collections.abc import Iterator, Sequence
+from itertools import pairwise
 
 import numpy as np
 import torch
@@ -13,6 +14,8 @@ from coldbelief.learning.images import ImageFormat
 # Larger images are trained on crops of this side, through unpadded filters, so that a crop's features are
 # distributed like a whole image's. Smaller ones are taken whole, and padded so that any size works.
 CROP = 64
+# Where position counts, this share of each edge is left as room for shifting and turning.
+_MARGIN = 0.08
 _STATISTICS_RATE = 0.1
 _FILTER_LENGTH = 3**-0.5
 
@@ -49,24 +52,29 @@ class ConvLayer(nn.Module):
 
 
 class ConvNet(nn.Module):
+    """With ``keeps_position``, it takes the central ``crop`` of an image, and its head weighs each place apart."""
+
     pixel_mean: Tensor
     pixel_spread: Tensor
+    levels: Tensor
 
-    def __init__(self, image_format: ImageFormat, n_filters: Sequence[int], n_outputs: int) -> None:
+    def __init__(
+        self, image_format: ImageFormat, n_filters: Sequence[int], n_outputs: int, keeps_position: bool = False
+    ) -> None:
         super().__init__()
-        self.crop = min(image_format.size, CROP)
-        small, last = image_format.size < CROP, len(n_filters) - 1
-        # After three halvings a crop has room for one more unpadded layer; any deeper ones are padded.
-        self.layers = nn.ModuleList(
-            ConvLayer(n_inputs, width, 4, 2, 0, False)
-            if depth == 0 and not small
-            else ConvLayer(n_inputs, width, 3, 1, int(small or depth > 3), depth < min(last, 3))
-            for depth, (n_inputs, width) in enumerate(zip((image_format.channels, *n_filters), n_filters, strict=False))
-        )
-        self.head_weights = nn.Parameter(torch.zeros(n_outputs, n_filters[-1]))
+        size, self.keeps_position = image_format.size, keeps_position
+        widths = list(pairwise((image_format.channels, *n_filters)))
+        if keeps_position:
+            self.crop = size - 2 * round(_MARGIN * size)
+            layers, self._top_side = _position_layers(widths, self.crop)
+        else:
+            self.crop, layers, self._top_side = min(size, CROP), _texture_layers(widths, size < CROP), 1
+        self.layers = nn.ModuleList(layers)
+        self.head_weights = nn.Parameter(torch.zeros(n_outputs, n_filters[-1] * self._top_side**2))
         self.head_bias = nn.Parameter(torch.zeros(n_outputs))
         self.register_buffer("pixel_mean", torch.zeros(image_format.channels))
         self.register_buffer("pixel_spread", torch.ones(image_format.channels))
+        self.register_buffer("levels", torch.tensor([0.0, 1.0]))
 
     @torch.no_grad()
     def initialise(self, views: np.ndarray, rng: np.random.Generator) -> None:
@@ -74,6 +82,10 @@ class ConvNet(nn.Module):
         pixels = torch.from_numpy(views).flatten(0, 2)
         self.pixel_mean.copy_(pixels.mean(0))
         self.pixel_spread.copy_(pixels.std(0, correction=0).clamp(min=1e-6))
+        low, high = float(views.min()), float(views.max())
+        # Black to white, unless the pixels go beyond that or fill little of it.
+        if low < high and not (low > -0.25 and high < 1.25 and high - low > 0.25):
+            self.levels.copy_(torch.tensor([low, high]))
         for layer in self.conv_layers():
             layer.set_filters(torch.from_numpy(rng.standard_normal(layer.filters.shape)))
         bound = 1 / math.sqrt(self.head_weights.shape[1])
@@ -82,10 +94,14 @@ class ConvNet(nn.Module):
     def conv_layers(self) -> Iterator[ConvLayer]:
         return (layer for layer in self.layers if isinstance(layer, ConvLayer))
 
+    def first_filters(self) -> np.ndarray:
+        """Of shape (filters, height, width, channels)."""
+        return next(self.conv_layers()).filters.detach().cpu().permute(0, 2, 3, 1).numpy().copy()
+
     def standardise(self, views: np.ndarray) -> Tensor:
         """From fractions of shape (images, height, width, channels) to the first layer's input."""
         # Whole rows at a time: broadcasting over three channels would not vectorise.
-        rows, width = torch.from_numpy(views).flatten(2), views.shape[2]
+        rows, width = torch.from_numpy(views).to(self.pixel_mean.device).flatten(2), views.shape[2]
         scaled = (rows - self.pixel_mean.repeat(width)).mul_((1 / self.pixel_spread).repeat(width))
         return scaled.view(views.shape).permute(0, 3, 1, 2)
 
@@ -96,7 +112,40 @@ class ConvNet(nn.Module):
         return maps[1:]
 
     def head(self, top: Tensor) -> Tensor:
-        return functional.linear(top.mean((2, 3)), self.head_weights, self.head_bias)
+        pooled = top.flatten(1) if self.keeps_position else top.mean((2, 3))
+        return functional.linear(pooled, self.head_weights, self.head_bias)
+
+    @property
+    def stride(self) -> int:
+        return math.prod(layer.stride * (1 + layer.pools) for layer in self.conv_layers())
+
+    @torch.no_grad()
+    def sweep(self, fractions: np.ndarray) -> Tensor:
+        """The logits of every crop of one image, at steps of `stride`, of shape (down, across, outputs)."""
+        top = self.feature_maps(fractions[None])[-1]
+        filters = self.head_weights.view(len(self.head_weights), -1, self._top_side, self._top_side)
+        return functional.conv2d(top, filters, self.head_bias)[0].permute(1, 2, 0)
 
     def forward(self, views: np.ndarray, training: bool = False, tracks: bool = False) -> Tensor:
         return self.head(self.feature_maps(views, training, tracks)[-1])
+
+
+def _texture_layers(widths: list[tuple[int, int]], small: bool) -> list[ConvLayer]:
+    """After three halvings a crop has room for one more unpadded layer; any deeper ones are padded."""
+    return [
+        ConvLayer(*pair, 4, 2, 0, False)
+        if depth == 0 and not small
+        else ConvLayer(*pair, 3, 1, int(small or depth > 3), depth < min(len(widths) - 1, 3))
+        for depth, pair in enumerate(widths)
+    ]
+
+
+def _position_layers(widths: list[tuple[int, int]], side: int) -> tuple[list[ConvLayer], int]:
+    """And the side of the top map. Unpadded where there is room, so that a sweep equals patch after patch."""
+    layers = []
+    for pair in widths:
+        padding = int(side < 5)
+        side += 2 * padding - 2
+        layers.append(ConvLayer(*pair, 3, 1, padding, pools := side >= 16))
+        side //= 1 + pools
+    return layers, side

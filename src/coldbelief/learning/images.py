@@ -6,7 +6,7 @@ import tempfile
 import threading
 import weakref
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -16,8 +16,10 @@ from torch.nn import functional
 from coldbelief.errors import UnusableImageError
 from coldbelief.learning.threads import parallel_map, reproducible_threads
 from coldbelief.progress import track
+from coldbelief.tissue import looks_stained
 
 MAX_ASPECT = 32
+_MOST_RESCALING = 10
 _SURVEYED = 64
 _LUMA = np.array([0.299, 0.587, 0.114], np.float32)
 
@@ -29,29 +31,39 @@ class ImageFormat:
     Bytes stay bytes. Other types become float32 with white at 1: for floats and signed integers, ``white``
     is 255 if the training images looked like bytes, and otherwise 1. Sixteen-bit files often hold 12 bits, so
     their ``deep_white`` is judged from the training images, or from each image if training had none.
+
+    ``native`` is the training images' own shorter side, and ``microns`` its length, if that is known. An image
+    with an ``mpp`` attribute is then resampled to the same scale instead, and mirrored out to ``size`` if need be.
     """
 
     size: int
     channels: int
     white: float = 1.0
     deep_white: float | None = None
+    native: int | None = None
+    microns: float | None = None
 
     @classmethod
-    def survey(cls, images: Sequence[Any], size: int | None = None) -> Self:
+    def survey(cls, images: Sequence[Any], size: int | None = None, mpp: float | None = None) -> Self:
         """From an even sample of the images. By default, large ones shrink up to fourfold."""
-        sides, deep_whites, channels, white = [], [], 1, 1.0
-        for index in np.unique(np.linspace(0, len(images) - 1, _SURVEYED).astype(int)).tolist():
-            image = _as_array(images[index], index)
+        sides, lengths, deep_whites, channels, white = [], [], [], 1, 1.0
+        for index in _surveyed(len(images)):
+            image = _as_array(given := images[index], index)
             sides.append(min(image.shape[:2]))
-            channels = max(channels, image.shape[2])
+            lengths.append(sides[-1] * (getattr(given, "mpp", None) or mpp or np.nan))
+            channels = 3 if (image != image[:, :, :1]).any() else channels
             if image.dtype == np.uint16:
                 deep_whites.append(_deep_white(image))
             elif image.dtype != np.uint8 and image.min() >= 0 and 1.5 < image.max() <= 255:
                 white = 255.0
-        native = int(np.median(sides))
+        native, microns = int(np.median(sides)), float(np.sort(lengths)[(len(lengths) - 1) // 2])
         return cls(
-            size or min(native, int(np.clip(native // 4, 160, 256))), channels, white, max(deep_whites, default=None)
-        )
+            size or min(native, int(np.clip(native // 4, 160, 256))), channels, white, max(deep_whites, default=None),
+            native, None if np.isnan(lengths).any() else microns,
+        )  # fmt: skip
+
+    def resized(self, size: int) -> Self:
+        return replace(self, size=size, microns=None)
 
     def apply(self, image: Any, index: int) -> np.ndarray:
         pixels = _as_array(image, index)
@@ -61,11 +73,23 @@ class ImageFormat:
         if pixels.shape[2] > self.channels:
             grey = (pixels * _LUMA).sum(2, keepdims=True)
             pixels = grey.round().astype(np.uint8) if pixels.dtype == np.uint8 else grey
-        shape = [round(side * self.size / min(pixels.shape[:2])) for side in pixels.shape[:2]]
+        shorter, mpp = min(pixels.shape[:2]), getattr(image, "mpp", None)
+        breadth = shorter * mpp / self.microns if mpp and self.microns else 1.0
+        if not 1 / _MOST_RESCALING <= breadth <= _MOST_RESCALING:
+            raise UnusableImageError(
+                index, f"is {shorter * (mpp or 0):.3g} microns across, where the model's images are {self.microns:.3g}"
+            )
+        shape = [max(round(side * breadth * self.size / shorter), 1) for side in pixels.shape[:2]]
         if tuple(shape) != pixels.shape[:2]:
             batch = torch.from_numpy(np.array(pixels, order="C"))[None].permute(0, 3, 1, 2)
             pixels = functional.interpolate(batch, shape, mode="bicubic", antialias=True)[0].permute(1, 2, 0).numpy()
-        return np.array(np.broadcast_to(pixels, (*shape, self.channels)), order="C")
+        if min(shape) < self.size:
+            pixels = np.pad(pixels, [*((0, max(self.size - side, 0)) for side in shape), (0, 0)], "symmetric")
+        return np.array(np.broadcast_to(pixels, (*pixels.shape[:2], self.channels)), order="C")
+
+
+def _surveyed(n_images: int) -> list[int]:
+    return np.unique(np.linspace(0, n_images - 1, _SURVEYED).astype(int)).tolist()
 
 
 def _deep_white(pixels: np.ndarray) -> float:
@@ -148,21 +172,13 @@ class ImageStore:
         part._entries = [self._entries[index] for index in indices]
         return part
 
+    def is_stained(self, asked: bool | str) -> bool:
+        """As was asked, or for ``"auto"``, as a sample of the images looks. Grey ones never are."""
+        if self.format.channels != 3 or asked != "auto":
+            return self.format.channels == 3 and bool(asked)
+        return looks_stained([as_fractions(self[index]) for index in _surveyed(len(self))])
+
     @property
     def digests(self) -> np.ndarray:
         """A 64-bit hash of each image's formatted pixels."""
         return np.frombuffer(b"".join(entry.digest for entry in self._entries), np.int64)
-
-
-def random_views(images: Sequence[np.ndarray], side: int, turn: bool, rng: np.random.Generator) -> np.ndarray:
-    """A random square of each image; with ``turn``, in one of its eight rotations and mirror images."""
-    views = np.empty((len(images), side, side, images[0].shape[2]), np.float32)
-    for view, pixels, (down, across, symmetry) in zip(views, images, rng.random((len(images), 3)), strict=True):
-        top, left = int(down * (pixels.shape[0] - side + 1)), int(across * (pixels.shape[1] - side + 1))
-        crop = torch.from_numpy(pixels[top : top + side, left : left + side])
-        if turn:
-            flips = int(symmetry * 8)
-            crop = crop.flip([axis for axis in (0, 1) if flips >> axis & 1])
-            crop = crop.transpose(0, 1) if flips >> 2 else crop
-        view[:] = as_fractions(crop.contiguous().numpy())
-    return views

@@ -1,17 +1,15 @@
-"""The last stage of the image classifier: a ridge regression on statistics of whole images.
+"""Statistics of whole images, and the last stage of the image classifier: a ridge regression on them.
 
 Fine-tuning sees crops and the top layer's mean. Texture also shows in how every layer's filters vary and
 co-vary across the whole image, so those statistics get a linear model of their own, beside the head.
 """
 
 from collections.abc import Sequence
+from functools import cache
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-
-from coldbelief.learning.convnet import ConvNet
-from coldbelief.learning.images import as_fractions
 
 MAX_ROWS = 4096
 _RIDGE = 0.1
@@ -32,44 +30,48 @@ def colour_histogram(fractions: np.ndarray, low: float, high: float) -> np.ndarr
     return np.sqrt(np.bincount(bins.ravel(), minlength=n_bins**channels) / bins.size).astype(np.float32)
 
 
-def pixel_range(views: np.ndarray) -> tuple[float, float]:
-    """Black to white, unless the pixels go beyond that or fill little of it, as 12-bit ones do."""
-    low, high = float(views.min()), float(views.max())
-    ordinary = low > -0.25 and high < 1.25 and high - low > 0.25
-    return (0.0, 1.0) if ordinary or low == high else (low, high)
+def texture_statistics(maps: Sequence[Tensor], n_paired: int) -> list[Tensor]:
+    """Blocks of shape (images, statistics), on the CPU.
+
+    The first holds every filter's mean and spread. The others are the matrix logarithms of the first ``n_paired``
+    layers' covariances, under which those compare by plain distance (Arsigny et al., 2006).
+    """
+    moments, logarithms = [], []
+    for depth, layer_maps in enumerate(maps):
+        responses = layer_maps.permute(0, 2, 3, 1).flatten(1, 2)
+        mean = responses.mean(1, keepdim=True)
+        centred = responses - mean
+        if depth < n_paired:
+            products = centred.mT @ centred / centred.shape[1]
+            variance = products.diagonal(dim1=1, dim2=2)
+            logarithms.append(_logarithm(products[:, :_COVARIANCE_FILTERS, :_COVARIANCE_FILTERS].cpu()))
+        else:
+            variance = centred.square().mean(1)
+        moments += [mean[:, 0], variance.sqrt()]
+    return [torch.cat(moments, dim=1).cpu(), *logarithms]
+
+
+def texture_sizes(n_filters: Sequence[int], n_paired: int) -> list[int]:
+    return [2 * sum(n_filters), *(len(_triangle(min(width, _COVARIANCE_FILTERS))) for width in n_filters[:n_paired])]
 
 
 class Readout(nn.Module):
     weights: Tensor
     bias: Tensor
-    pixel_range: Tensor
 
     def __init__(self, channels: int, n_filters: Sequence[int], n_outputs: int) -> None:
         super().__init__()
-        paired = [min(width, _COVARIANCE_FILTERS) for width in n_filters[:_COVARIANCE_LAYERS]]
-        self._triangles = [torch.triu_indices(width, width) for width in paired]
-        n_bins = _COLOUR_BINS**3 if channels == 3 else _GREY_BINS
-        self._blocks = [2 * sum(n_filters), n_bins, *(triangle.shape[1] for triangle in self._triangles)]
+        self._blocks = texture_sizes(n_filters, _COVARIANCE_LAYERS)
+        self._blocks.insert(1, _COLOUR_BINS**3 if channels == 3 else _GREY_BINS)
         self.register_buffer("weights", torch.zeros(n_outputs, sum(self._blocks)))
         self.register_buffer("bias", torch.zeros(n_outputs))
-        self.register_buffer("pixel_range", torch.tensor([0.0, 1.0]))
 
-    @torch.no_grad()
-    def describe(self, network: ConvNet, pixels: np.ndarray) -> tuple[Tensor, Tensor]:
-        """The head's logits and the statistics of one image, alone, so that no other can change them."""
-        fractions = as_fractions(pixels)
-        maps = network.feature_maps(fractions[None])
-        moments, logarithms = [], []
-        for depth, layer_maps in enumerate(maps):
-            responses = layer_maps[0].permute(1, 2, 0).flatten(0, 1)
-            mean = responses.mean(0)
-            centred = responses - mean
-            moments += [mean, centred.square().mean(0).sqrt()]
-            if depth < len(self._triangles):
-                paired = centred[:, :_COVARIANCE_FILTERS]
-                logarithms.append(_log_covariance(paired, self._triangles[depth]))
-        histogram = torch.from_numpy(colour_histogram(fractions, *self.pixel_range.tolist()))
-        return network.head(maps[-1])[0], torch.cat([*moments, histogram, *logarithms])
+    @staticmethod
+    def describe(maps: Sequence[Tensor], fractions: np.ndarray, levels: Sequence[float]) -> Tensor:
+        """The statistics of each image, beginning with its filters' moments."""
+        moments, *logarithms = texture_statistics(maps, _COVARIANCE_LAYERS)
+        histograms = torch.from_numpy(np.stack([colour_histogram(image, *levels) for image in fractions]))
+        return torch.cat([moments, histograms, *logarithms], dim=1)
 
     def fit(self, statistics: Tensor, targets: Tensor) -> None:
         """Least squares on targets of shape (rows, outputs), with each block of statistics weighted equally."""
@@ -90,12 +92,17 @@ class Readout(nn.Module):
         self.bias.copy_(targets.mean(0) - self.weights @ mean)
 
     def forward(self, statistics: Tensor) -> Tensor:
-        return self.weights.double() @ statistics.double() + self.bias
+        return statistics.double() @ self.weights.double().T + self.bias
 
 
-def _log_covariance(centred: Tensor, triangle: Tensor) -> Tensor:
-    """The matrix logarithm, under which covariances compare by plain distance (Arsigny et al., 2006)."""
-    variances, axes = torch.linalg.eigh((centred.T @ centred).double() / len(centred))
-    logarithm = (axes * (variances.clamp(min=0) + _COVARIANCE_FLOOR).log()) @ axes.T
-    logarithm.diagonal().mul_(0.5**0.5)  # every other entry stands for two
-    return logarithm[triangle[0], triangle[1]].float()
+@cache
+def _triangle(width: int) -> Tensor:
+    rows, columns = torch.triu_indices(width, width)
+    return rows * width + columns
+
+
+def _logarithm(covariances: Tensor) -> Tensor:
+    variances, axes = torch.linalg.eigh(covariances.double())
+    logarithms = (axes * (variances.clamp(min=0) + _COVARIANCE_FLOOR).log()[:, None]) @ axes.mT
+    logarithms.diagonal(dim1=1, dim2=2).mul_(0.5**0.5)  # every other entry stands for two
+    return logarithms.flatten(1)[:, _triangle(covariances.shape[1])].float()

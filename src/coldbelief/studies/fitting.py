@@ -10,9 +10,9 @@ import numpy as np
 
 from coldbelief.data.dataset import Dataset
 from coldbelief.data.splits import Split, sample_with_every_class
+from coldbelief.labels import positive_class
 from coldbelief.studies.baseline import MAX_ROWS, LinearBaseline
 from coldbelief.studies.inputs import Inputs
-from coldbelief.studies.metrics import positive_class
 from coldbelief.studies.recipe import Recipe
 
 _ROWS_AT_ONCE = 2048

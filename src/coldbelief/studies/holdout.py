@@ -9,9 +9,9 @@ from coldbelief.data.columns import listed, spelling_key
 from coldbelief.data.dataset import Dataset
 from coldbelief.data.splits import train_split, with_few_labels
 from coldbelief.errors import InputError
+from coldbelief.labels import positive_class
 from coldbelief.studies.fitting import Fitted, fit_split, hash_names
 from coldbelief.studies.inputs import inputs_for_model, inputs_for_training
-from coldbelief.studies.metrics import positive_class
 from coldbelief.studies.recipe import Recipe
 from coldbelief.studies.results import Result, assemble
 

@@ -38,7 +38,7 @@ class ImageInputs:
         return ConvDBNClassifier(image_size=self._store.format.size, **recipe.settings("n_filters", seed))
 
     def baseline_features(self, rows: np.ndarray, model: Any) -> np.ndarray:
-        levels = model.readout_.pixel_range.tolist()
+        levels = model.scorer_.network.levels.tolist()
         with reproducible_threads():
             return np.stack(
                 list(parallel_map(lambda row: colour_histogram(as_fractions(self._store[row]), *levels), rows))
@@ -46,7 +46,7 @@ class ImageInputs:
 
     def picture(self, row: int, model: Any) -> np.ndarray | None:
         """As the model saw it, from 0 to 1."""
-        low, high = model.readout_.pixel_range.tolist()
+        low, high = model.scorer_.network.levels.tolist()
         return ((as_fractions(self._store[row]) - low) / (high - low)).clip(0, 1)
 
 

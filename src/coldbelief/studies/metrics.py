@@ -1,6 +1,5 @@
 """Classification metrics, with intervals from a bootstrap over groups."""
 
-import re
 import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -11,36 +10,14 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
-from coldbelief.errors import InputError
-
 HEADLINE = ("accuracy", "balanced_accuracy", "sensitivity", "specificity", "auc")
 N_RESAMPLES = 1000
 _CELLS_AT_ONCE = 2_000_000
 _MOST_CLASSES_FOR_PAIRS = 5
 _FEWEST_GROUPS = 3
-_NEGATIVE = re.compile(
-    r"(?<![a-z])(benign|normal|healthy|negative|neg|control|low|not?|n|false)(?![a-z])|^non(?!.?small)|^(0|-1)$",
-    re.IGNORECASE,
-)
 
 Draws = dict[tuple[str, ...], np.ndarray]
 """Each metric on the data itself, followed by its value on every resample."""
-
-
-def is_negative(label: str) -> bool:
-    return bool(_NEGATIVE.search(label))
-
-
-def positive_class(classes: Sequence[str], asked: str | None) -> str | None:
-    """Of two classes, the one that is not named as benign, or else the last. With more, there is none."""
-    if asked is not None:
-        matches = [name for name in classes if name.casefold() == asked.casefold()]
-        if not matches or len(classes) != 2:
-            raise InputError(f"--positive must name one of exactly two classes; here they are {list(classes)}.")
-        return matches[0]
-    if len(classes) != 2:
-        return None
-    return classes[0] if is_negative(classes[1]) and not is_negative(classes[0]) else classes[1]
 
 
 @dataclass(frozen=True)

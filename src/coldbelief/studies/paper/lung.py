@@ -12,10 +12,11 @@ from coldbelief.data.dataset import Dataset
 from coldbelief.data.splits import train_split
 from coldbelief.errors import InputError
 from coldbelief.estimators.dbn import DBNClassifier
+from coldbelief.labels import is_negative
 from coldbelief.learning.images import as_fractions
 from coldbelief.studies.fitting import fit_split
 from coldbelief.studies.inputs import inputs_for_training
-from coldbelief.studies.metrics import Scorer, is_negative
+from coldbelief.studies.metrics import Scorer
 from coldbelief.studies.recipe import Recipe
 
 PER_CLASS = 72

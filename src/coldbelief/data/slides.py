@@ -1,0 +1,168 @@
+"""Whole slides and large images: their scale, and regions of their pixels."""
+
+import hashlib
+import math
+from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+from PIL import Image
+
+from coldbelief.data.images import FORMATS, SLIDE_SUFFIXES, read_image
+from coldbelief.errors import InputError
+from coldbelief.extras import require
+
+if TYPE_CHECKING:
+    from coldbelief.data.tiles import Mapper, Tiles
+
+LARGE_SIDE = 2048
+MAX_SLIDE_PIXELS = 200_000_000_000
+# Office programs write 72 to 600 dots an inch into any file, which is no measurement of tissue.
+_COARSEST_MPP = 20.0
+_TILE_WIDTH_TAG, _MICRONS_AN_INCH = 322, 25_400
+
+
+class Header(NamedTuple):
+    """``is_slide`` if only OpenSlide reads it. A file that cannot be opened has a size of zero."""
+
+    size: tuple[int, int] = (0, 0)
+    mpp: float | None = None
+    is_slide: bool = False
+    is_colour: bool = True
+
+    @property
+    def is_large(self) -> bool:
+        return self.is_slide or (self.is_colour and max(self.size) > LARGE_SIDE)
+
+
+def read_header(path: Path) -> Header:
+    """Damage is left for whoever reads the pixels to name."""
+    if path.suffix.lower() in SLIDE_SUFFIXES | {".dcm"}:
+        return Header(is_slide=True)
+    try:
+        with Image.open(path, formats=FORMATS) as image:
+            is_tiff, is_colour = image.format == "TIFF", Image.getmodebase(image.mode) != "L"
+            is_tiled = is_tiff and _TILE_WIDTH_TAG in getattr(image, "tag_v2", ())
+            is_slide = is_tiled and (max(image.size) > LARGE_SIDE or getattr(image, "n_frames", 1) > 1)
+            dots = float(image.info.get("dpi", (0,))[0]) if is_tiff else 0.0
+            return Header(image.size, _plausible(_MICRONS_AN_INCH / dots) if dots else None, is_slide, is_colour)
+    except Image.DecompressionBombError:
+        return Header(is_slide=True)
+    except (OSError, ValueError, SyntaxError, EOFError, TypeError):
+        return Header()
+
+
+def _plausible(mpp: float) -> float | None:
+    return mpp if 0.01 <= mpp <= _COARSEST_MPP else None
+
+
+@dataclass(frozen=True)
+class Slide:
+    """A slide or a large image, by its path. Nothing is opened until it is needed.
+
+    ``mpp`` is its microns a pixel, in place of what the file records; ``default_mpp`` serves only if neither says.
+    ``overlap`` is the share of its side that a tile has in common with the next.
+    """
+
+    path: str | Path
+    mpp: float | None = None
+    default_mpp: float | None = None
+    overlap: float = 0.0
+
+    def open(self) -> "OpenedSlide":
+        return OpenedSlide(self)
+
+    def tiles(self, microns: float, pixels: int, mapper: "Mapper" = map) -> "Tiles":
+        """The squares of tissue that are ``microns`` wide, each read with at least about ``pixels`` a side."""
+        from coldbelief.data.tiles import Tiles
+
+        return Tiles(self.open(), microns, pixels, self.overlap, mapper)
+
+    @property
+    def digest(self) -> bytes:
+        """Of the content, whatever the file's name."""
+        try:
+            state = Path(self.path).stat()
+            return _digest(Path(self.path), state.st_size, state.st_mtime_ns)
+        except OSError as error:
+            raise InputError(f"{self.path} cannot be read: {error.strerror}.") from error
+
+    @property
+    def key(self) -> bytes:
+        """Of everything that decides its tiles."""
+        return self.digest + repr((self.mpp, self.default_mpp, self.overlap)).encode()
+
+
+@lru_cache(maxsize=100_000)
+def _digest(path: Path, size: int, modified: int) -> bytes:
+    with path.open("rb") as file:
+        digest = hashlib.file_digest(file, "sha256")
+    if path.suffix.lower() in (".mrxs", ".vms", ".vmu", ".dcm"):  # these keep their pixels in other files
+        digest.update(OpenedSlide(Slide(path, 1.0)).properties.get("openslide.quickhash-1", "").encode())
+    return digest.digest()
+
+
+class OpenedSlide:
+    """Only the pyramid is ever read, never the label or the macro image. Threads may share one.
+
+    Coordinates are pixels of the finest level, from the corner of the scanned area, as in QuPath.
+    """
+
+    def __init__(self, slide: Slide) -> None:
+        self.path, header = Path(slide.path), read_header(Path(slide.path))
+        self.properties: dict[str, str] = {}
+        self._errors: tuple[type[Exception], ...] = ()
+        if header.is_slide:
+            self._source, self.properties = self._open_pyramid()
+            width, height = self._source.dimensions
+            self.downsamples: tuple[float, ...] = self._source.level_downsamples
+            recorded = _plausible(float(self.properties.get("openslide.mpp-x", math.inf)))
+        else:
+            self._source = read_image(self.path)
+            if self._source.ndim != 3:
+                raise InputError(f"{self.path} is grey, and tissue is found by its stain.")
+            (height, width, _), self.downsamples, recorded = self._source.shape, (1.0,), header.mpp
+        bounds = {"x": 0, "y": 0, "width": width, "height": height}
+        left, top, width, height = (int(self.properties.get(f"openslide.bounds-{n}", v)) for n, v in bounds.items())
+        self._origin, self.size = (left, top), (width, height)
+        if width * height > MAX_SLIDE_PIXELS:
+            raise InputError(f"{self.path} has {width} x {height} pixels; the limit is {MAX_SLIDE_PIXELS:,}.")
+        mpp = slide.mpp or recorded or slide.default_mpp
+        if mpp is None:
+            raise InputError(
+                f"{self.path} does not record its scale. Give its microns a pixel with --mpp, or in an 'mpp' column."
+            )
+        self.mpp = mpp
+
+    def _open_pyramid(self) -> tuple[Any, dict[str, str]]:
+        openslide = require("openslide", "slides")
+        self._errors = (openslide.OpenSlideError,)
+        if not self.path.is_file():
+            raise InputError(f"{self.path} does not exist.")
+        try:
+            source = openslide.OpenSlide(self.path)
+            return source, dict(source.properties)
+        except openslide.OpenSlideError as error:
+            raise InputError(
+                f"{self.path} is damaged, or is not a slide that OpenSlide reads ({error}). "
+                "A very large plain image must be saved as a tiled TIFF."
+            ) from error
+
+    def level_for(self, downsample: float) -> int:
+        """The coarsest level that is no coarser than this, give or take a twentieth."""
+        return max((level for level, own in enumerate(self.downsamples) if own <= 1.05 * downsample), default=0)
+
+    def read(self, x: int, y: int, level: int, width: int, height: int) -> np.ndarray:
+        """RGB bytes of a region whose size is in the level's own pixels. What was not scanned is white."""
+        if isinstance(self._source, np.ndarray):
+            part = self._source[y : y + height, x : x + width]
+            return np.pad(part, ((0, height - len(part)), (0, width - part.shape[1]), (0, 0)), constant_values=255)
+        try:
+            region = self._source.read_region((x + self._origin[0], y + self._origin[1]), level, (width, height))
+        except self._errors as error:
+            raise InputError(f"{self.path} is damaged: {error}.") from error
+        if region.getchannel("A").getextrema()[0] < 255:
+            region = Image.alpha_composite(Image.new("RGBA", region.size, "white"), region)
+        return np.frombuffer(region.tobytes("raw", "RGB"), np.uint8).reshape(height, width, 3)

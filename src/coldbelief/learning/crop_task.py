@@ -1,0 +1,84 @@
+"""What a convolutional network is fine-tuned on: random views of images, with rare classes drawn more often."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from coldbelief.learning.calibration import calibrated_loss
+from coldbelief.learning.convnet import ConvNet
+from coldbelief.learning.finetune import Shard
+from coldbelief.learning.images import ImageStore, as_fractions
+from coldbelief.learning.stains import normalise, vary_stains
+from coldbelief.learning.threads import parallel_map
+from coldbelief.learning.views import centre, centred_views, random_views
+
+_LABEL_SMOOTHING = 0.05
+_SAMPLED_ROWS = 12
+# An epoch has at most this many of any class for each of the rarest, and need not go below the floor.
+_MOST_TO_ONE, _FLOOR = 3, 256
+
+
+@dataclass(frozen=True)
+class Viewer:
+    """How training looks at images."""
+
+    side: int
+    centred: bool
+    turns: bool
+    restains: bool
+
+    def __call__(self, images: list[np.ndarray], rng: np.random.Generator) -> np.ndarray:
+        views = (centred_views if self.centred else random_views)(images, self.side, self.turns, rng)
+        if not self.restains:
+            return views
+        places = rng.random((_SAMPLED_ROWS, self.side))
+        samples = [pixels.reshape(-1, 3)[(places * (pixels.size // 3)).astype(int)] for pixels in images]
+        return vary_stains(views, np.stack([as_fractions(sample) for sample in samples]), rng)
+
+
+@dataclass
+class CropTask:
+    """A row of the task stands for an image, or for any one of several if their class is common.
+
+    ``log_priors`` turns logits of that evened-out mix into those of the true one.
+    """
+
+    images: ImageStore
+    labels: np.ndarray
+    held: ImageStore
+    held_labels: np.ndarray
+    viewer: Viewer
+
+    def __post_init__(self) -> None:
+        counts = np.bincount(self.labels)
+        drawn = np.minimum(counts, max(_MOST_TO_ONE * counts.min(), _FLOOR))
+        self._by_class, firsts = np.argsort(self.labels, kind="stable"), counts.cumsum() - counts
+        starts = [first + np.arange(n) * count // n for first, count, n in zip(firsts, counts, drawn, strict=True)]
+        self._bounds = np.append(np.concatenate(starts), len(self.labels))
+        self.n_rows = int(drawn.sum())
+        self.log_priors = np.log(counts / drawn) - np.log(counts / drawn).mean()
+
+    def loss(self, network: nn.Module, shard: Shard) -> Tensor:
+        rows = self._by_class[shard.rng.integers(self._bounds[shard.rows], self._bounds[shard.rows + 1])]
+        logits = network(self.viewer([self.images[row] for row in rows], shard.rng), training=True, tracks=shard.leads)
+        labels = torch.from_numpy(self.labels[rows]).to(logits.device)
+        return functional.cross_entropy(logits, labels, label_smoothing=_LABEL_SMOOTHING)
+
+    def validation_loss(self, network: nn.Module) -> float | None:
+        if not len(self.held):
+            return None
+        assert isinstance(network, ConvNet)
+
+        @torch.no_grad()
+        def logits(rows: range) -> np.ndarray:
+            images = [as_fractions(self.held[row]) for row in rows]
+            images = [normalise(image) for image in images] if self.viewer.restains else images
+            views = [centre(pixels, network.crop) for pixels in images] if network.keeps_position else images
+            return network(np.stack(views)).cpu().numpy()
+
+        step = 32 if network.keeps_position else 1
+        chunks = [range(len(self.held))[start : start + step] for start in range(0, len(self.held), step)]
+        return calibrated_loss(np.concatenate(list(parallel_map(logits, chunks))) + self.log_priors, self.held_labels)

@@ -1,0 +1,66 @@
+"""What the image models share about slides, which they know only as objects with ``tiles`` and a ``key``."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from coldbelief.errors import InputError
+from coldbelief.learning.images import ImageFormat
+from coldbelief.learning.threads import parallel_map
+from coldbelief.learning.tile_cache import Arrays
+from coldbelief.progress import track
+
+OK, UNFAMILIAR, NO_TISSUE, UNREADABLE = "ok", "unfamiliar", "no_tissue", "unreadable"
+_TILES_AT_ONCE = 4
+
+
+class TileMap(NamedTuple):
+    """Each tile's corner in the slide, its status, and its evidence: the logit of each class, or its risk."""
+
+    corners: np.ndarray
+    status: np.ndarray
+    evidence: np.ndarray
+
+
+def is_slide(item: Any) -> bool:
+    return hasattr(item, "tiles")
+
+
+def parts_of(case: Any) -> Sequence[Any]:
+    """A case is one slide or image, or a list of them that count together."""
+    return case if isinstance(case, list) else [case]
+
+
+def open_tiles(slide: Any, image_format: ImageFormat) -> Any:
+    if image_format.microns is None:
+        raise InputError(
+            f"{slide.path} must be tiled at the model's scale, but the training images recorded none. Give their "
+            "microns a pixel with --trained-mpp, or train again with --mpp."
+        )
+    return slide.tiles(image_format.microns, image_format.size, parallel_map)
+
+
+def describe_tiles(tiles: Any, image_format: ImageFormat, describe: Callable[[list[np.ndarray]], Arrays]) -> Arrays:
+    """The arrays that ``describe`` gives for a few formatted tiles at a time, joined, and the tiles' ``corners``."""
+
+    def describe_from(start: int) -> Arrays:
+        chosen = range(start, min(start + _TILES_AT_ONCE, len(tiles)))
+        return describe([image_format.apply(tiles[index], index) for index in chosen])
+
+    starts = range(0, len(tiles), _TILES_AT_ONCE)
+    parts = list(track("Reading tiles", parallel_map(describe_from, starts), len(starts)))
+    if not parts:
+        blank = np.full((image_format.size, image_format.size, image_format.channels), 255, np.uint8)
+        parts = [{name: array[:0] for name, array in describe([blank]).items()}]
+    return {"corners": tiles.corners, **{name: np.concatenate([part[name] for part in parts]) for name in parts[0]}}
+
+
+def statuses(strangeness: np.ndarray, blank: np.ndarray) -> np.ndarray:
+    return np.where(blank, NO_TISSUE, np.where(strangeness > 1, UNFAMILIAR, OK))
+
+
+def overall(status: np.ndarray) -> str:
+    """A slide is unfamiliar if most of its tissue is."""
+    n_familiar, n_unfamiliar = (status == OK).sum(), (status == UNFAMILIAR).sum()
+    return NO_TISSUE if not n_familiar + n_unfamiliar else UNFAMILIAR if n_unfamiliar > n_familiar else OK

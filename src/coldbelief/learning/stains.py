@@ -1,0 +1,74 @@
+"""Other laboratories' stains: imitated in training, and evened out in every image that a model sees.
+
+Images are fractions, with three channels last.
+"""
+
+from typing import NamedTuple, Self
+
+import numpy as np
+import torch
+
+# The optical densities of haematoxylin, eosin and a third stain (Ruifrok and Johnston, 2001).
+_STAINS = np.array([[0.65, 0.70, 0.29], [0.07, 0.99, 0.11], [0.27, 0.57, 0.78]])
+_UNMIX = np.linalg.inv(_STAINS)
+_AMOUNT, _HUE, _LIGHT = 0.4, 0.1, 0.1
+_LEVEL = 1 / 255
+_LEAST_SPREAD = 3 * _LEVEL
+
+
+class Palette(NamedTuple):
+    """The mean and the spread of red, green and blue in some tissue."""
+
+    mean: np.ndarray
+    spread: np.ndarray
+
+    @classmethod
+    def of(cls, fractions: np.ndarray) -> Self:
+        pixels = np.ascontiguousarray(fractions.reshape(-1, 3).T)
+        return cls(pixels.mean(axis=1), pixels.std(axis=1))
+
+    @property
+    def is_degenerate(self) -> bool:
+        """Glass, or one flat colour: stretching it would make noise look like tissue."""
+        return bool(self.spread.max() < _LEAST_SPREAD)
+
+    def convert(self, fractions: np.ndarray, target: "Palette") -> np.ndarray:
+        """An image of this palette in the target's, after Reinhard et al. (2001). A degenerate one is left alone."""
+        if self.is_degenerate:
+            return fractions
+        gain = target.spread / (self.spread + 2 * _LEVEL)
+        # Whole rows at a time: broadcasting over three channels would not vectorise.
+        gains, shifts = (
+            np.tile(np.float32(each), fractions.shape[1]) for each in (gain, target.mean - gain * self.mean)
+        )
+        rows = fractions.reshape(len(fractions), -1) * gains
+        rows += shifts
+        return rows.clip(0, 1, out=rows).reshape(fractions.shape)
+
+
+# No stain looks like the first, so a network can tell such views from raw ones. Pretrained models expect the second.
+NEUTRAL = Palette(np.full(3, 150 * _LEVEL), np.full(3, 40 * _LEVEL))
+TYPICAL = Palette(np.array([185, 135, 195]) * _LEVEL, np.array([35, 45, 28]) * _LEVEL)
+
+
+def normalise(fractions: np.ndarray) -> np.ndarray:
+    return Palette.of(fractions[::2, ::2]).convert(fractions, NEUTRAL)
+
+
+def restain(views: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """A stack of images, each with its own amounts and hues of the stains, under its own light."""
+    n_views = len(views)
+    stains = np.exp(rng.uniform(-_AMOUNT, _AMOUNT, (n_views, 3, 1))) * (_STAINS + rng.normal(0, _HUE, (n_views, 3, 3)))
+    light = rng.uniform(-_LIGHT, _LIGHT, (n_views, 1, 3))
+    logs = torch.from_numpy(views).clamp(min=0).add_(_LEVEL).log_().flatten(1, -2)
+    changed = torch.baddbmm(torch.tensor(light).float(), logs, torch.tensor(_UNMIX @ stains).float())
+    return changed.exp_().sub_(_LEVEL).clamp_(0, 1).view(views.shape).numpy()
+
+
+def vary_stains(views: np.ndarray, samples: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """Training views, restained, and half of them then normalised. ``samples`` are rows of their images' pixels."""
+    both = restain(np.concatenate([views, samples], axis=1), rng)
+    views, samples = np.split(both, [views.shape[1]], axis=1)
+    for index in np.flatnonzero(rng.random(len(views)) < 0.5):
+        views[index] = Palette.of(samples[index]).convert(views[index], NEUTRAL)
+    return np.ascontiguousarray(views)

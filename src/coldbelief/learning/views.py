@@ -1,0 +1,50 @@
+"""The squares that a network is trained and tested on, as fractions of shape (views, side, side, channels)."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch.nn import functional
+
+from coldbelief.learning.images import as_fractions
+
+_ZOOM = 0.1
+# A scan is swept in steps of four pixels, so whatever it finds is up to two from the centre.
+_SHIFT = 2.0
+
+
+def random_views(images: Sequence[np.ndarray], side: int, turn: bool, rng: np.random.Generator) -> np.ndarray:
+    """A random square of each image; with ``turn``, in one of its eight rotations and mirror images."""
+    views = np.empty((len(images), side, side, images[0].shape[2]), np.float32)
+    for view, pixels, (down, across, symmetry) in zip(views, images, rng.random((len(images), 3)), strict=True):
+        top, left = int(down * (pixels.shape[0] - side + 1)), int(across * (pixels.shape[1] - side + 1))
+        crop = torch.from_numpy(pixels[top : top + side, left : left + side])
+        if turn:
+            flips = int(symmetry * 8)
+            crop = crop.flip([axis for axis in (0, 1) if flips >> axis & 1])
+            crop = crop.transpose(0, 1) if flips >> 2 else crop
+        view[:] = as_fractions(crop.contiguous().numpy())
+    return views
+
+
+def centred_views(images: Sequence[np.ndarray], side: int, turn: bool, rng: np.random.Generator) -> np.ndarray:
+    """The centre of each image, a little shifted and zoomed; with ``turn``, mirrored and rotated by any angle."""
+    size = min(min(pixels.shape[:2]) for pixels in images)
+    squares = torch.from_numpy(np.stack([as_fractions(centre(pixels, size)) for pixels in images])).permute(0, 3, 1, 2)
+    angle, mirror = turn * rng.uniform(0, 2 * np.pi, len(images)), 1 - 2 * turn * rng.integers(2, size=len(images))
+    cosine, sine = np.exp(rng.uniform(-_ZOOM, _ZOOM, len(images))) * side / size * [np.cos(angle), np.sin(angle)]
+    across, down = rng.uniform(-1, 1, (2, len(images))) * min(2 * _SHIFT, size - side) / size
+    maps = torch.tensor(np.array([[mirror * cosine, -sine, across], [mirror * sine, cosine, down]])).permute(2, 0, 1)
+    grid = functional.affine_grid(maps.float(), [len(images), 1, side, side], align_corners=False)
+    views = functional.grid_sample(squares, grid, padding_mode="reflection", align_corners=False)
+    return views.permute(0, 2, 3, 1).contiguous().numpy()
+
+
+def centre(pixels: np.ndarray, side: int) -> np.ndarray:
+    top, left = ((extent - side) // 2 for extent in pixels.shape[:2])
+    return pixels[top : top + side, left : left + side]
+
+
+def symmetries(square: np.ndarray) -> np.ndarray:
+    """Its four rotations and their mirror images, with the square itself first."""
+    return np.stack([np.rot90(side, turns) for side in (square, square[::-1]) for turns in range(4)])

@@ -1,0 +1,43 @@
+"""Telling stained tissue from glass by its colour. Images are RGB, with the channels last."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+# Haematoxylin and eosin both absorb green most; glass, dust, shadows and green ink do not.
+_LEAST_TINT = 12
+_DARKEST_GLASS = 170
+_LEAST_TISSUE = 0.01
+_FLATTEST = 3.0
+
+
+def tissue_mask(pixels: np.ndarray) -> np.ndarray:
+    """Of the bytes of a whole slide's overview, in which the glass may have a tint of its own."""
+    sample = pixels.reshape(-1, 3)[:: max(pixels.size // 300_000, 1)].astype(np.int16)
+    glass = np.percentile(sample, 90, axis=0).astype(np.int16)
+    shows_glass = glass.min() > 200 and (np.abs(sample - glass).max(axis=1) <= 4).mean() > 0.1
+    mask = _is_tinted(pixels)
+    if shows_glass:
+        mask &= (pixels < glass - _LEAST_TINT).any(axis=2)
+    return mask
+
+
+def is_blank(fractions: np.ndarray) -> bool:
+    """Whether one tile or field shows bright glass and next to nothing else."""
+    sample = fractions[::3, ::3] * 255
+    green = sample[:, :, 1]
+    if green.mean() < _DARKEST_GLASS:
+        return False
+    return bool(green.std() < _FLATTEST or (_is_tinted(sample) & (green < green.max() - 8)).mean() < _LEAST_TISSUE)
+
+
+def looks_stained(images: Sequence[np.ndarray]) -> bool:
+    """Whether nearly all of some images, as fractions, are pink or purple on the whole, and are not flat."""
+    red, green, blue = 255 * np.array([image[::3, ::3].mean(axis=(0, 1)) for image in images]).T
+    has_texture = np.array([255 * image[::3, ::3, 1].std() >= _FLATTEST for image in images])
+    tinted = (np.minimum(red, blue) > green) & (np.maximum(red, blue) > green + 5) & (np.maximum(red, blue) <= 255)
+    return bool((tinted & has_texture).mean() > 0.8)
+
+
+def _is_tinted(pixels: np.ndarray) -> np.ndarray:
+    return np.maximum(pixels[..., 0], pixels[..., 2]).astype(np.int16) - pixels[..., 1] >= _LEAST_TINT
