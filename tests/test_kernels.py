@@ -12,7 +12,7 @@ from scipy.special import expit, logsumexp, softmax
 
 from coldbelief.annealing.simulated import slice_bond
 from coldbelief.kernels import chip
-from coldbelief.kernels.descent import best_descent
+from coldbelief.kernels.descent import tabu_search
 from coldbelief.kernels.enumeration import log_sum_of_products, weighted_means
 from coldbelief.kernels.gibbs import GibbsKernel
 from coldbelief.kernels.pairwise import PairwiseKernel
@@ -135,15 +135,24 @@ def test_enumeration_matches_the_plain_sum(seed, spread, n_units, n_low):
         np.testing.assert_allclose(np.r_[sums.by_low, sums.by_high], np.r_[terms.sum(1), terms.sum(0)], atol=tolerance)
 
 
-@given(seed=st.integers(0, 999), n_bits=st.integers(1, 8))
-def test_descent_ends_where_no_two_flips_help(seed, n_bits):
+@given(seed=st.integers(0, 999), n_bits=st.integers(1, 8), size=st.sampled_from([1e-30, 1.0, 1e30]))
+def test_tabu_search_ends_where_no_two_flips_help(seed, n_bits, size):
     rng = np.random.default_rng(seed)
     parts, row = rng.random((n_bits, 6)), 2 * rng.random((1, 6))
     starts = rng.integers(2, size=(1, 3, n_bits))
-    (found,) = best_descent(parts @ parts.T, row @ parts.T, starts)
+    (found,) = tabu_search(size * parts @ parts.T, size * row @ parts.T, starts)
     states = all_states(n_bits)
     rivals = np.r_[states[(states != found).sum(axis=1) <= 2], starts[0]]
     assert ((found @ parts - row) ** 2).sum() <= ((rivals @ parts - row) ** 2).sum(axis=1).min() + 1e-9
+
+
+def test_tabu_search_climbs_out_to_the_optimum(rng):
+    parts, states = rng.random((13, 13)) ** 3, all_states(13)
+    rows = rng.random((200, 13)) @ parts
+    found = tabu_search(parts @ parts.T, rows @ parts.T, rng.integers(2, size=(200, 4, 13)))
+    best = (((states @ parts) ** 2).sum(axis=1) - 2 * rows @ (states @ parts).T).argmin(axis=1)
+    # Going only downhill from these starts finds under two thirds.
+    assert (found == states[best]).all(axis=1).mean() > 0.95
 
 
 FINGERPRINT = """

@@ -15,7 +15,7 @@ from threadpoolctl import threadpool_limits
 
 from coldbelief.errors import InputError
 from coldbelief.estimators.base import Estimator
-from coldbelief.kernels.descent import best_descent
+from coldbelief.kernels.descent import tabu_search
 from coldbelief.learning.batches import stream
 from coldbelief.learning.checkpoint import Tensors
 from coldbelief.learning.rows import as_table
@@ -25,13 +25,15 @@ from coldbelief.samplers import Annealer
 from coldbelief.samplers.names import opened
 
 _NONNEGATIVE_SWEEPS = 100
+# Codes are chosen for parts that lie this share of their last move further on. Near 1, the two steps oscillate.
+_LOOK_AHEAD = 0.6
 
 
 class NBMF(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator):
     """``X`` as sums of nonnegative parts: ``X ~ codes @ components_``, where the codes are bits.
 
     The two factors are fitted in turn. Each row's code is a small quadratic binary problem, and a chip anneals
-    a different row on each copy that fits. Local search then polishes the reads, and the best is kept.
+    a different row on each copy that fits. Tabu search then polishes the reads, and the best is kept.
 
     Parameters
     ----------
@@ -94,12 +96,14 @@ class NBMF(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator):
         parts, error = np.zeros((self.n_components, X.shape[1])), np.inf
         with self._chip(len(X), self.max_iter) as annealer:
             for self.n_iter_ in track("Factorising", range(1, self.max_iter + 1), self.max_iter):  # noqa: B020
-                parts = _nonnegative_step(X, codes, parts)
-                codes = self._binary_step(annealer, X, parts, codes, stream(self._seed, "reads", self.n_iter_))
-                before, error = error, float(np.linalg.norm(X - codes @ parts))
-                if error >= before * (1 - self.tol):
+                previous, parts = parts, _nonnegative_step(X, codes, parts)
+                before, error = error, np.linalg.norm(X - codes @ parts)
+                is_last = self.n_iter_ == self.max_iter or error >= before * (1 - self.tol)
+                ahead = parts if is_last or self.n_iter_ == 1 else (parts + _LOOK_AHEAD * (parts - previous)).clip(0)
+                codes = self._binary_step(annealer, X, ahead, codes, stream(self._seed, "reads", self.n_iter_))
+                if is_last:
                     break
-        self.components_, self.reconstruction_err_ = parts, error
+        self.components_, self.reconstruction_err_ = parts, float(np.linalg.norm(X - codes @ parts))
         return codes.astype(float)
 
     def transform(self, X: Any) -> np.ndarray:
@@ -135,7 +139,7 @@ class NBMF(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator):
             shared, strength = _shared_problem(gram), annealer.chain_strength or 1.0
             reads = annealer.device.read_each(shared, shared.biases - targets, self.n_reads, strength, rng)
         # An empty part's bit changes nothing, so it is cleared rather than left to chance.
-        return best_descent(gram, targets, np.concatenate([codes[:, None], reads], axis=1)) & (gram.diagonal() > 0)
+        return tabu_search(gram, targets, np.concatenate([codes[:, None], reads], axis=1)) & (gram.diagonal() > 0)
 
     @contextmanager
     def _chip(self, n_rows: int, n_steps: int) -> Iterator[Annealer | None]:
