@@ -1,6 +1,7 @@
 """The paper's search: a logarithmic sweep, then refinement until both neighbours are worse."""
 
 from collections.abc import Callable, Sequence
+from itertools import product
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,9 +9,11 @@ import numpy as np
 from coldbelief.studies.trials import Outcome, TrialRunner
 
 N_TRIALS = 3
-_MOST_MOVES = 6
+_MOST_PASSES = 8
 
 Settings = dict[str, float]
+_Place = tuple[float, ...]
+"""Powers of ten from the start, along each axis."""
 
 
 class Axis(NamedTuple):
@@ -23,12 +26,12 @@ class Axis(NamedTuple):
 
     def value(self, decades: float) -> float:
         if self.is_momentum:
-            return max(1 - float(f"{(1 - self.start) * 10**decades:.3g}"), 0.0)
+            return max(round(1 - float(f"{(1 - self.start) * 10**decades:.3g}"), 12), 0.0)
         return float(f"{self.start * 10**decades:.3g}")
 
 
 class Found(NamedTuple):
-    """``points`` has one entry for each value that was tried on each axis, in order."""
+    """``points`` has each value that was tried on each axis, in order, with the best accuracies that it reached."""
 
     settings: Settings
     accuracy: float
@@ -41,35 +44,44 @@ def search(
     runner: TrialRunner,
     refinements: Sequence[float] = (0.5, 0.25),
 ) -> Found:
-    """Each axis in turn, with the others at their best so far.
+    """Sweep all axes together, then move one at a time, by each stride, until none has a better neighbour.
 
+    A sweep of one axis at a time would never leave a plateau that takes two changes to leave.
     ``trial(settings, number)`` describes a run whose outcome has a validation ``accuracy``. Ties go to the lower
-    ``loss``, and then to the value nearer the start.
+    ``loss``, and then to the place nearer the start.
     """
-    settings, points, accuracy = {axis.name: axis.start for axis in axes}, [], 0.0
-    for axis in axes:
-        tried: dict[float, list[Outcome]] = {}
+    tried: dict[_Place, list[Outcome]] = {}
 
-        def best_after(steps: Sequence[float], axis: Axis = axis, tried: dict[float, list[Outcome]] = tried) -> float:
-            trials = [
-                trial({**settings, axis.name: axis.value(step)}, number) for step in steps for number in range(N_TRIALS)
-            ]
-            outcomes = runner.run(f"Tuning {axis.name}", trials)
-            tried.update({step: outcomes[at * N_TRIALS :][:N_TRIALS] for at, step in enumerate(steps)})
-            return max(
-                tried, key=lambda step: (_mean(tried[step], "accuracy"), -_mean(tried[step], "loss"), -abs(step))
-            )
+    def settings_at(place: _Place) -> Settings:
+        return {axis.name: axis.value(decades) for axis, decades in zip(axes, place, strict=True)}
 
-        best = best_after(axis.decades)
-        for stride in refinements:
-            for _ in range(_MOST_MOVES):
-                before, best = best, best_after([best - stride, best + stride])
-                if best == before:
-                    break
-        settings[axis.name], accuracy = axis.value(best), _mean(tried[best], "accuracy")
-        by_value = {axis.value(step): [outcome["accuracy"] for outcome in outcomes] for step, outcomes in tried.items()}
-        points += [{"setting": axis.name, "value": value, "accuracies": by_value[value]} for value in sorted(by_value)]
-    return Found(settings, accuracy, points)
+    def merit(place: _Place) -> tuple[float, ...]:
+        return _mean(tried[place], "accuracy"), -_mean(tried[place], "loss"), -sum(map(abs, place))
+
+    def best_after(task: str, places: Sequence[_Place]) -> _Place:
+        trials = [trial(settings_at(place), number) for place in places for number in range(N_TRIALS)]
+        outcomes = runner.run(task, trials)
+        tried.update({place: outcomes[at * N_TRIALS :][:N_TRIALS] for at, place in enumerate(places)})
+        return max(tried, key=merit)
+
+    best = best_after("Sweeping", list(product(*(axis.decades for axis in axes))))
+    for stride in refinements:
+        for _ in range(_MOST_PASSES):
+            before = best
+            for at, axis in enumerate(axes):
+                neighbours = [(*best[:at], best[at] + move, *best[at + 1 :]) for move in (-stride, stride)]
+                best = best_after(f"Tuning {axis.name}", neighbours)
+            if best == before:
+                break
+
+    points = []
+    for at, axis in enumerate(axes):
+        best_at = {axis.value(place[at]): tried[place] for place in sorted(tried, key=merit)}
+        points += [
+            {"setting": axis.name, "value": value, "accuracies": [outcome["accuracy"] for outcome in best_at[value]]}
+            for value in sorted(best_at)
+        ]
+    return Found(settings_at(best), _mean(tried[best], "accuracy"), points)
 
 
 def _mean(outcomes: list[Outcome], name: str) -> float:
