@@ -3,13 +3,14 @@ import hashlib
 import json
 import struct
 import threading
+from dataclasses import replace
 from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 
 import numpy as np
 import pytest
 import torch
-from reference import agrees, exact_moments, flat, random_model
+from reference import agrees, all_states, exact_moments, flat, random_model
 from scipy.special import expit
 from sklearn.datasets import load_digits, load_iris
 
@@ -22,8 +23,9 @@ from coldbelief.learning.checkpoint import Checkpoint
 from coldbelief.learning.dense import DenseNet
 from coldbelief.learning.finetune import HeavyBall, Schedule, finetune
 from coldbelief.samplers import CD, Annealer, Estimate, Sampler
-from coldbelief.studies.paper import experiments, protocol
-from coldbelief.studies.paper.protocol import Protocol, Rates, Reading, Trial
+from coldbelief.studies.paper import claims, experiments, protocol, scales
+from coldbelief.studies.paper.experiments import ASSUMED, POST, Measured
+from coldbelief.studies.paper.protocol import CHIPS, EQUATION_1, TABLE_1, Protocol, Rates, Reading, Trial
 from coldbelief.studies.recipe import Recipe
 from coldbelief.studies.search import Axis, search
 from coldbelief.studies.trials import TrialRunner
@@ -88,8 +90,8 @@ def test_pretraining_follows_the_toolboxs_update_or_the_papers_equation(momentum
 
     monkeypatch.setattr(Protocol, "sampler", lambda self, name: Nothing())
     X = rng.random((9, 4), np.float32)
-    trial = Trial("", Rates(0.8, 0.1, 0, 0), Reading(momentum_on, "neither", "random"), 3, (), 0)
-    (found,) = Protocol({"train": (X, None)}, 9, 9).stack(trial, (2,))
+    trial = Trial("", Rates(0.8, 0.1, 0, 0), Reading(momentum_on, "neither", "random"), 3, (), width=2)
+    found = Protocol({"train": (X, None)}, 9, 9).first_layer(trial)
     weights, bias, step, bias_step = stream(0, "layer 1").normal(0, 0.1, (2, 4)), np.zeros(2), 0, 0
     kept, carried = (1 - 0.0002, 0.8) if momentum_on == "step" else (0.8, 0)
     for _ in range(3):
@@ -97,6 +99,26 @@ def test_pretraining_follows_the_toolboxs_update_or_the_papers_equation(momentum
         step, bias_step = carried * step + 0.1 * hidden.T @ X / 9, carried * bias_step + 0.1 * hidden.mean(axis=0)
         weights, bias = kept * weights + step, bias + bias_step
     np.testing.assert_allclose(found.weights, weights, atol=1e-6)
+
+
+def test_equation_1_takes_the_models_own_expectation(rng):
+    X, visible, hidden = rng.random((9, 4), np.float32), all_states(4), all_states(3)
+    trial = Trial(EQUATION_1, Rates(0.8, 2.0, 0, 0), Reading("weight", "neither", "random"), 1, (), width=3)
+    weights = stream(0, "layer 1").normal(0, 0.1, (3, 4))
+    joint = np.exp(hidden @ weights @ visible.T)
+    gradient = expit(X @ weights.T).T @ X / 9 - hidden.T @ joint @ visible / joint.sum()
+    found = Protocol({"train": (X, None)}, 9, 9).first_layer(trial)
+    np.testing.assert_allclose(found.weights, 0.8 * weights + 2.0 * gradient, atol=1e-6)
+
+
+def test_shared_layers_change_no_outcome(rng, tmp_path):
+    sets = dict.fromkeys(["train", "test"], (rng.random((30, 5), np.float32), np.arange(30) % 10))
+    first = Trial("CD-1", TABLE_1["CD-1"], ASSUMED, 3, (10,))
+    changes = {"seed": 1}, {"pre": 2}, {"width": 4}, {"sampler": "CD-2"}, {"rates": TABLE_1["CD-1000"]}
+    trials = [first, *(first._replace(**change) for change in changes)]
+    trials += [trial._replace(rates=trial.rates._replace(post_rate=0.01)) for trial in trials]
+    assert list(map(Protocol(sets, 9, 9, Checkpoint(tmp_path)), trials)) == list(map(Protocol(sets, 9, 9), trials))
+    assert len(list(tmp_path.iterdir())) == len(trials)
 
 
 def test_heavy_ball_is_plain_momentum():
@@ -134,6 +156,49 @@ def test_the_search_walks_past_its_sweep_and_repeats_no_trial(tmp_path):
     assert len(calls) == len({repr(trial) for trial in calls})
 
 
+def test_the_search_leaves_a_plateau_that_takes_two_changes_and_ends_at_a_peak():
+    def score(trial):
+        one, other = np.log10(list(trial[0].values()))
+        return {"accuracy": max(0.1, 1 - (one - other) ** 2 - (one + other - 4) ** 2 / 10)}
+
+    found = search([Axis("one", 1.0), Axis("other", 1.0)], lambda *trial: trial, TrialRunner(score, ""))
+    assert found.accuracy > 0.7
+    for name, value in found.settings.items():
+        for factor in (10**-0.25, 10**0.25):
+            assert score(({**found.settings, name: value * factor},))["accuracy"] < found.accuracy
+        peak = max((point for point in found.points if point["setting"] == name), key=lambda point: point["accuracies"])
+        assert peak["value"] == value
+
+
+def test_verdicts_follow_the_intervals_and_chance_proves_nothing():
+    def measured(level, raw):
+        even = np.full((4, 3, len(POST)), level)
+        curves = dict.fromkeys([*TABLE_1, CHIPS[1], EQUATION_1], even) | {CHIPS[0]: even + np.reshape(raw, (3, 1))}
+        checks = "long", "long, train", "CD-2000", "low momentum", "high momentum", "CD-1, 50 and 800"
+        return Measured(dict.fromkeys(["figure6", "equation1"], curves), dict.fromkeys(checks, even[0, :, 0]))
+
+    def verdicts(claim, raw):
+        exactness = [{"errors": {"CD-1000": {"error": error, "noise": 1}}} for error in (3, 3.1, 3.2)]
+        rows = claims.judge(scales.SCALES["default"], exactness, measured(0.1, [0, 0, 0]), measured(0.81, raw))
+        (row,) = (row for row in rows if row["claim"].startswith(claim))
+        return row["verdict"], row["tuned"] and row["tuned"]["verdict"]
+
+    follows = "The raw simulated chip follows"
+    assert verdicts(follows, [0, 0.001, 0.002]) == ("cannot tell", "holds")
+    assert verdicts(follows, [-0.1, 0, 0.1]) == ("cannot tell", "cannot tell")
+    assert verdicts(follows, [-0.1, -0.11, -0.12]) == ("cannot tell", "does not hold")
+    assert verdicts("CD-1's test accuracy", [0, 0, 0]) == ("does not hold", "holds")
+    assert verdicts("Table 1 has the best rates for CD-1:", [0, 0, 0]) == ("does not hold", None)
+    assert verdicts("CD-1000 is nearly exact", [0, 0, 0]) == ("does not hold", None)
+
+
+def test_only_a_gpu_widens_equation_1_and_the_full_scale_reduces_nothing(monkeypatch):
+    assert scales.scale_named("full").reductions() == []
+    for device, is_reduced in (("cpu", True), ("cuda", False)):
+        monkeypatch.setattr(scales, "device_for", lambda work, device=device: torch.device(device))
+        assert ("equation 1" in "".join(scales.scale_named("default").reductions())) == is_reduced
+
+
 def test_train_takes_what_tune_found_on_the_same_split_only(cli, tmp_path):
     load_iris(as_frame=True).frame.rename(columns={"target": "label"}).to_csv(table := tmp_path / "iris.csv")
     options = "--sampler", "none", "--layers", 6, "--epochs", 1
@@ -148,8 +213,20 @@ def test_train_takes_what_tune_found_on_the_same_split_only(cli, tmp_path):
     )
 
 
+def one_update_a_check(network, task, schedule, *arguments):
+    return finetune(network, task, replace(schedule, n_updates=schedule.n_checks), *arguments)
+
+
+def only_starts(axes):
+    return [axis._replace(decades=(0,)) for axis in axes]
+
+
 def test_reproduce_judges_every_claim_and_says_what_it_reduced(mnist, cli, monkeypatch, tmp_path):
-    monkeypatch.setitem(experiments.SCALES, "quick", experiments.Scale(60, 16, (0, 20, 50), 20, 4, 1, tunes=False))
+    monkeypatch.setitem(scales.SCALES, "quick", scales.Scale(60, 16, (0, 20, 50), 20, 4, 3, 1, True, False))
+    monkeypatch.setattr(experiments, "search", lambda axes, trial, runner: search(only_starts(axes), trial, runner, ()))
+    monkeypatch.setattr(protocol, "CD", lambda k, **options: CD(min(k, 20), **options))
+    monkeypatch.setattr(protocol, "finetune", one_update_a_check)
+    monkeypatch.setattr(claims, "TUNED_AT", (50, 200))
     monkeypatch.setattr(experiments, "SEEDS", (0, 1))
     monkeypatch.setattr(protocol, "Annealer", partial(Annealer, n_steps=1, chip_options={"num_sweeps": 5}))
     monkeypatch.setattr(searching, "Recipe", partial(Recipe, "cd", layers=(4,), epochs=1, pretrain_updates=1))
@@ -157,9 +234,11 @@ def test_reproduce_judges_every_claim_and_says_what_it_reduced(mnist, cli, monke
     output = cli("reproduce", mnist, "--out", tmp_path / "out", "--quick", "--jobs", 1, "--lung", table)
     metrics = json.loads((tmp_path / "out" / "metrics.json").read_text())
     verdicts = {row["claim"].split(":")[0]: row["verdict"] for row in metrics["claims"]}
-    assert (len(verdicts), len(metrics["readings"])) == (12, 12)
+    assert (len(verdicts), len(metrics["readings"])) == (16, 12)
     assert verdicts["CD-1's test accuracy after 10,000 post-training iterations"] == "cannot tell"
     assert verdicts["CD-1000 is nearly exact"] == "holds"
     assert "60 training rows" in output
+    assert np.shape(metrics["curves"]["tuned"]["equation1"]["equation 1"]) == (3, 2, len(POST))
+    assert metrics["own_table"]["no pre-training"]["settings"].keys() == {"post_momentum", "post_rate"}
     assert metrics["lung"]["sizes"] == {"train": 72, "validation": 36, "test": 36}
     assert "about breast tissue" in (tmp_path / "out" / "report.html").read_text()

@@ -9,27 +9,34 @@ from matplotlib.figure import Figure
 
 from coldbelief.report.drawing import COLOURS, GREY, as_svg, number_log_axis
 
+_RATES = {"paper": "the paper's rates", "tuned": "our rates"}
+
 
 @as_svg
-def accuracy_curves(curves: dict[str, np.ndarray], pre: Sequence[int], post: Sequence[int]) -> Figure:
-    """Each sampler's accuracies have shape (pre-training lengths, trials, post-training counts)."""
-    figure = Figure((11, 3.3))
-    panels = figure.subplots(1, len(curves), sharey=True)
+def accuracy_curves(rows: dict[str, dict[str, np.ndarray]], pre: Sequence[int], post: Sequence[int]) -> Figure:
+    """A row for each table of rates, with accuracies of shape (pre-training lengths, trials, post-training counts)."""
+    n_columns = len(rows["paper"])
+    figure = Figure((1 + 2.5 * n_columns, 0.6 + 2.3 * len(rows)))
+    grid = figure.subplots(len(rows), n_columns, sharex=True, sharey=True, squeeze=False)
     shades = matplotlib.colormaps["viridis"](np.linspace(0.85, 0, len(post)))
-    for axes, (name, scores) in zip(panels, curves.items(), strict=True):
-        axes.axhline(0.1, color=GREY, linewidth=0.6, linestyle="--")
-        for count, colour, trials in zip(post, shades, scores.transpose(2, 0, 1), strict=True):
-            axes.fill_between(pre, trials.min(axis=1), trials.max(axis=1), color=colour, alpha=0.2, linewidth=0)
-            axes.plot(pre, trials.mean(axis=1), color=colour, marker="o", markersize=3, label=str(count))
-        axes.set(title=name, xlabel="Pre-training iterations", ylim=(0, 1))
-    panels[0].set_ylabel("Test accuracy")
-    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside right center", title="Post-training")
+    for panels, (rates, curves) in zip(grid, rows.items(), strict=True):
+        panels[0].set_ylabel(f"Test accuracy at {_RATES[rates]}")
+        for axes, scores in zip(panels, curves.values(), strict=True):
+            axes.axhline(0.1, color=GREY, linewidth=0.6, linestyle="--")
+            for count, colour, trials in zip(post, shades, scores.transpose(2, 0, 1), strict=True):
+                axes.fill_between(pre, trials.min(axis=1), trials.max(axis=1), color=colour, alpha=0.2, linewidth=0)
+                axes.plot(pre, trials.mean(axis=1), color=colour, marker="o", markersize=3, label=str(count))
+    for top, bottom, name in zip(grid[0], grid[-1], rows["paper"], strict=True):
+        top.set_title(name)
+        bottom.set_xlabel("Pre-training iterations")
+    grid[0, 0].set_ylim(0, max(0.5, grid[0, 0].get_ylim()[1]))
+    figure.legend(*grid[0, 0].get_legend_handles_labels(), loc="outside right center", title="Post-training")
     return figure
 
 
 @as_svg
 def search_path(points: Sequence[dict[str, Any]], chosen: dict[str, float]) -> Figure:
-    figure = Figure((11, 3))
+    figure = Figure((11, 2.6))
     for axes, name in zip(figure.subplots(1, len(chosen), sharey=True), chosen, strict=True):
         values, trials = zip(
             *((point["value"], point["accuracies"]) for point in points if point["setting"] == name), strict=True

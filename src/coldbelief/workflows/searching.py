@@ -1,6 +1,7 @@
 """The commands that run many small trials: tuning, and reproducing the paper."""
 
 import json
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -14,8 +15,9 @@ from coldbelief.report import page
 from coldbelief.report.paper import accuracy_curves, search_path
 from coldbelief.studies import tune as tuning
 from coldbelief.studies.paper import claims, lung
-from coldbelief.studies.paper.experiments import ASSUMED, CHIPS, POST, SCALES, Experiments
+from coldbelief.studies.paper.experiments import ASSUMED, POST, Experiments, as_table
 from coldbelief.studies.paper.protocol import TABLE_1
+from coldbelief.studies.paper.scales import LONGEST, SCALES, scale_named
 from coldbelief.studies.recipe import Recipe
 from coldbelief.studies.trials import interval
 from coldbelief.workflows.run_folder import claim, write_outputs
@@ -46,32 +48,32 @@ def reproduce(
     """The paper's experiments at the ``"quick"``, ``"default"`` or ``"full"`` scale, beside its own figures."""
     if scale not in SCALES or not Path(mnist).is_dir():
         raise InputError(f"This needs a folder of MNIST's files, not {mnist}, and a scale from: {', '.join(SCALES)}.")
-    chosen = SCALES[scale]
+    chosen = scale_named(scale)
     with claim(Path(out)) as work:
         images = lung.choose_images(read_dataset(Path(lung_data), Columns())) if lung_data else None
         study = Experiments(Path(mnist), chosen, jobs, work)
         log.info("Reduced: %s.", "; ".join(chosen.reductions()) or "nothing")
         readings = study.readings()
-        closest = readings[0]["reading"] if chosen.longest == SCALES["full"].longest else ASSUMED
-        curves, checks, exactness = (
-            study.curves(closest, [*TABLE_1, *CHIPS]),
-            study.checks(closest),
-            study.exactness(closest),
-        )
+        closest = readings[0]["reading"] if chosen.longest == LONGEST else ASSUMED
         own_table = study.own_table(closest) if chosen.tunes else {}
-        figures = {"figure6": accuracy_curves(curves, chosen.pre, POST)}
+        tables = {"paper": TABLE_1, **({"tuned": as_table(own_table)} if own_table else {})}
+        measured = {name: study.measure(table, closest) for name, table in tables.items()}
+        exactness = study.exactness(closest)
+        figures = {
+            figure: accuracy_curves({name: each.curves[figure] for name, each in measured.items()}, chosen.pre, POST)
+            for figure in measured["paper"].curves
+        }
         for name, own in own_table.items():
-            figures[f"search-{name}"] = search_path(own["points"], own["settings"])
-            own |= {column: interval(own[column]) for column in ("test", "test_without_pretraining")}
+            figures[f"search-{name.replace(' ', '-')}"] = search_path(own["points"], own["settings"])
         metrics = _as_json(
             {
                 "reduced": chosen.reductions(),
-                "claims": claims.judge(chosen, curves, checks, exactness),
+                "scale": asdict(chosen),
+                "claims": claims.judge(chosen, exactness, measured["paper"], measured.get("tuned")),
                 "defaults": interval(study.defaults()),
                 "reading": closest,
                 "readings": readings,
-                "curves": {"pre": chosen.pre, "post": POST, **curves},
-                "unsampled": interval(checks["visibles unsampled"]),
+                "curves": {"pre": chosen.pre, "post": POST, **{name: each.curves for name, each in measured.items()}},
                 "exactness": exactness,
                 "own_table": own_table,
                 "lung": images and lung.lung_experiment(images, Recipe(), work / "lung"),

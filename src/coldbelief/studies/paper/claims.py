@@ -1,61 +1,83 @@
 """The claims of the paper's section 6, each beside what we measured."""
 
 import math
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
-import numpy as np
-
-from coldbelief.studies.paper.experiments import CHIPS, PAPER_FIGURES, POST, Scale
-from coldbelief.studies.trials import interval
+from coldbelief.studies.paper.experiments import PAPER_FIGURES, POST, TUNED_AT, Measured
+from coldbelief.studies.paper.protocol import CHIPS, EQUATION_1, TABLE_1
+from coldbelief.studies.paper.scales import LONGEST, Scale
+from coldbelief.studies.trials import Outcome, interval
 
 # Accuracies within this of each other count as the same.
 TOLERANCE = 0.03
-_SAME, _MORE = (-TOLERANCE, TOLERANCE), (TOLERANCE, math.inf)
+_SAME, _MORE, _CHANCE = (-TOLERANCE, TOLERANCE), (TOLERANCE, math.inf), (0, 0.1 + TOLERANCE)
 
 
-def judge(
-    scale: Scale, curves: dict[str, np.ndarray], checks: dict[str, np.ndarray], exactness: list[dict]
-) -> list[dict]:
-    """A claim holds if our 95% interval lies inside its range, and does not if it lies outside."""
-    cd1, cd1000, raw, corrected = (curves[name] for name in ("CD-1", "CD-1000", *CHIPS))
-    at_20, at_50, ten, hundred = scale.pre.index(20), scale.pre.index(50), POST.index(10), POST.index(100)
-    final, reaches_long = cd1000[-1, :, -1], scale.longest == 10_000
+class _Claim(NamedTuple):
+    """``wanted`` is the range that the claim puts ``values`` in, or None if these trials cannot test it."""
+
+    claim: str
+    paper: str
+    values: Any = math.nan
+    wanted: tuple[float, float] | None = None
+
+    def verdict(self) -> dict[str, Any]:
+        """It holds if our 95% interval lies inside its range, and does not if it lies outside."""
+        ours, verdict = interval(self.values), "cannot tell"
+        if ours and self.wanted:
+            if self.wanted[0] <= ours["low"] and ours["high"] <= self.wanted[1]:
+                verdict = "holds"
+            elif ours["high"] < self.wanted[0] or ours["low"] > self.wanted[1]:
+                verdict = "does not hold"
+        return {"ours": ours, "verdict": verdict}
+
+    def row(self, tuned: "_Claim | None" = None) -> dict[str, Any]:
+        return {"claim": self.claim, "paper": self.paper, **self.verdict(), "tuned": tuned and tuned.verdict()}
+
+
+def judge(scale: Scale, exactness: list[Outcome], paper: Measured, tuned: Measured | None) -> list[dict[str, Any]]:
+    """A row for each claim, at the paper's rates. Its ``tuned`` is the same at our own, where that applies."""
     ratios = [row["errors"]["CD-1000"]["error"] / row["errors"]["CD-1000"]["noise"] for row in exactness]
-    rows = []
-    # Networks that are all at chance agree with one another whatever their samplers did.
-    same, more = (_SAME, _MORE) if final.mean() > 0.1 + TOLERANCE else (None, None)
+    rows = [_Claim("CD-1000 is nearly exact: its error, over its sampling noise", "assumed", ratios, (0, 1.5)).row()]
+    for name in TABLE_1:
+        claim = _Claim(f"Table 1 has the best rates for {name}: what ours gain", "optimal")
+        if tuned:
+            at = scale.pre.index(TUNED_AT[0]), slice(None), POST.index(TUNED_AT[1])
+            gain = tuned.curves["figure6"][name][at] - paper.curves["figure6"][name][at]
+            claim = claim._replace(values=gain, wanted=(-1, TOLERANCE))
+        rows.append(claim.row())
+    again = {each.claim: each for each in _claims_on_accuracy(scale, tuned)} if tuned else {}
+    rows += [each.row(again.get(each.claim)) for each in _claims_on_accuracy(scale, paper)]
+    return [*rows, _Claim("An annealer takes a fraction of the time: a simulation cannot show it", "expected").row()]
 
-    def add(claim: str, paper: str, values: Any, wanted: tuple[float, float] | None) -> None:
-        rows.append({"claim": claim, "paper": paper, **_verdict(values, wanted)})
 
-    add("CD-1000 is nearly exact: its error, over its sampling noise", "assumed", ratios, (0, 1.5))
-    add("CD-2000 adds nothing: its gain over CD-1000", "none of note", checks["CD-2000"] - final, same)
-    gain = final - checks["CD-1000 at CD-1's momentum"]
-    add("CD-1000 wants less momentum than CD-1: its gain at 0.14 over 0.82", "a gain", gain, more)
-    early = cd1[at_50, :, hundred]
-    add("CD-1 is at chance after 50 and 100 iterations: its accuracy", "0.10", early, (0, 0.1 + TOLERANCE))
+def _claims_on_accuracy(scale: Scale, measured: Measured) -> Iterator[_Claim]:
+    curves, narrow, checks = measured.curves["figure6"], measured.curves["equation1"], measured.checks
+    at_20, at_50, ten, hundred = scale.pre.index(20), scale.pre.index(50), POST.index(10), POST.index(100)
+    cd1000, early = curves["CD-1000"], curves["CD-1"][at_50, :, hundred]
+    final = cd1000[-1, :, -1]
+
+    def compare(claim: str, paper: str, one: Any, other: Any, wanted: tuple[float, float]) -> _Claim:
+        # Networks that are both at chance agree with one another whatever their samplers did.
+        return _Claim(claim, paper, one - other, wanted if max(one.mean(), other.mean()) > _CHANCE[1] else None)
+
+    exact, sampled = (narrow[name][-1, :, -1] for name in (EQUATION_1, "CD-1000"))
+    yield compare("Equation 1 itself adds nothing: its gain over CD-1000", "assumed", exact, sampled, _SAME)
+    yield compare("CD-2000 adds nothing: its gain over CD-1000", "none of note", checks["CD-2000"], final, _SAME)
+    claim = "CD-1000 wants less momentum than CD-1: its gain at 0.14 over 0.82"
+    yield compare(claim, "a gain", checks["low momentum"], checks["high momentum"], _MORE)
+    yield _Claim("CD-1 is at chance after 50 and 100 iterations: its accuracy", "0.10", early, _CHANCE)
     for name, values in (("train", checks["long, train"]), ("test", checks["long"])):
         figure = PAPER_FIGURES[name]
-        near = (figure - TOLERANCE, figure + TOLERANCE) if reaches_long else None
-        add(f"CD-1's {name} accuracy after 10,000 post-training iterations", str(figure), values, near)
+        near = (figure - TOLERANCE, figure + TOLERANCE) if scale.longest == LONGEST else None
+        yield _Claim(f"CD-1's {name} accuracy after {LONGEST:,} post-training iterations", str(figure), values, near)
     gain = cd1000[-1, :, ten] - cd1000[0, :, ten]
-    add("CD-1000's pre-training pays after 10 post-training iterations: its gain", "significant", gain, _MORE)
+    yield _Claim("CD-1000's pre-training pays after 10 post-training iterations: its gain", "significant", gain, _MORE)
     gain = cd1000[at_50, :, hundred] - early
-    add("CD-1000 beats CD-1 after 50 and 100 iterations: its gain", "significant", gain, _MORE)
-    for name, chip in (("raw", raw), ("corrected", corrected)):
-        add(f"The {name} simulated chip follows CD-1000: its gain", "expected", chip[-1, :, -1] - final, same)
-    add("An annealer takes a fraction of the time: a simulation cannot show it", "expected", [math.nan], None)
-    gain = raw[at_20, :, hundred] - checks["CD-1, 50 and 800"]
-    claim = "The raw simulated chip at 20 and 100 beats CD-1 at 50 and 800 (Adachi and Henderson): its gain"
-    add(claim, "a gain", gain, more)
-    return rows
-
-
-def _verdict(values: Any, wanted: tuple[float, float] | None) -> dict[str, Any]:
-    ours, verdict = interval(values), "cannot tell"
-    if ours and wanted:
-        if wanted[0] <= ours["low"] and ours["high"] <= wanted[1]:
-            verdict = "holds"
-        elif ours["high"] < wanted[0] or ours["low"] > wanted[1]:
-            verdict = "does not hold"
-    return {"ours": ours, "verdict": verdict}
+    yield _Claim("CD-1000 beats CD-1 after 50 and 100 iterations: its gain", "significant", gain, _MORE)
+    for kind, name in zip(("raw", "corrected"), CHIPS, strict=True):
+        chip = curves[name]
+        yield compare(f"The {kind} simulated chip follows CD-1000: its gain", "expected", chip[-1, :, -1], final, _SAME)
+        claim = f"The {kind} simulated chip at 20 and 100 beats CD-1 at 50 and 800 (Adachi and Henderson): its gain"
+        yield compare(claim, "a gain", chip[at_20, :, hundred], checks["CD-1, 50 and 800"], _MORE)

@@ -1,165 +1,127 @@
 """The paper's MNIST experiments, at a chosen scale."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import product
 from pathlib import Path
-from typing import Any, get_args, get_type_hints
+from typing import Any, NamedTuple, get_args, get_type_hints
 
 import numpy as np
-import torch
 
 from coldbelief.data.mnist import read_mnist, reduce_to_6x6
 from coldbelief.estimators.dbn import DBNClassifier
 from coldbelief.learning.batches import stream
-from coldbelief.learning.threads import reproducible_threads
-from coldbelief.progress import track
-from coldbelief.samplers import Exact
-from coldbelief.studies.paper.protocol import N_HIDDEN, TABLE_1, Protocol, Rates, Reading, Trial
-from coldbelief.studies.search import Axis, search
-from coldbelief.studies.trials import Outcome, TrialRunner
+from coldbelief.learning.checkpoint import Checkpoint
+from coldbelief.studies.paper.exactness import Exactness
+from coldbelief.studies.paper.protocol import (
+    CHIPS,
+    EQUATION_1,
+    N_HIDDEN,
+    TABLE_1,
+    UNSAMPLED,
+    Protocol,
+    Rates,
+    Reading,
+    Table,
+    Trial,
+)
+from coldbelief.studies.paper.scales import Scale
+from coldbelief.studies.search import Axis, Settings, search
+from coldbelief.studies.trials import Outcome, TrialRunner, interval
 
 SEEDS = (0, 1, 2)
 POST = (0, 10, 50, 100, 200)
 PAPER_FIGURES = {"early": 0.1, "train": 0.86, "test": 0.81}
 # The nearest at the default scale. Readings part only after thousands of iterations, so a short run assumes it.
 ASSUMED = Reading("step", "post-training", "random")
-UNSAMPLED = "CD-1000, visibles unsampled"
-CHIPS = ("simulated dw2x, raw", "simulated dw2x, corrected")
+CONTROL = "no pre-training"
+TUNED_AT = 100, 200
+_PRE_AXES = Axis("pre_momentum", 0.9, (0, 1), is_momentum=True), Axis("pre_rate", 0.1)
+_POST_AXES = Axis("post_momentum", 0.9, (0, 1), is_momentum=True), Axis("post_rate", 1e-4)
 
 
-@dataclass(frozen=True)
-class Scale:
-    """None stands for all of the rows."""
+class Measured(NamedTuple):
+    """Test accuracies under one table of rates.
 
-    n_rows: int | None
-    n_chains: int | None
-    pre: tuple[int, ...]
-    longest: int
-    exact_units: int
-    default_epochs: int
-    tunes: bool
+    ``curves`` holds figures, each with arrays of shape (pre-training lengths, seeds, post-training counts) by
+    sampler. ``checks`` has accuracies by seed, for the claims that the curves do not cover.
+    """
 
-    def reductions(self) -> list[str]:
-        full = SCALES["full"]
-        notes = {
-            "n_rows": f"{self.n_rows} training rows, with summed gradients scaled up to all of them",
-            "n_chains": f"{self.n_chains} chains or reads for CD-1000 and the chip, not one for each row",
-            "pre": f"pre-training lengths of {', '.join(map(str, self.pre))} only",
-            "longest": f"{self.longest} post-training iterations in place of 10,000, so the reading is assumed",
-            "exact_units": f"{self.exact_units} hidden units in the check against the exact expectation, not 36",
-            "default_epochs": f"{self.default_epochs} epochs for this library's defaults",
-            "tunes": "no search for our own Table 1",
-        }
-        return [note for name, note in notes.items() if getattr(self, name) != getattr(full, name)]
-
-
-SCALES = {
-    "quick": Scale(500, 32, (0, 20, 50), 300, 12, 10, tunes=False),
-    "default": Scale(2000, 256, (0, 20, 50, 100), 10_000, 20, 50, tunes=True),
-    "full": Scale(None, None, (0, 10, 20, 30, 40, 50, 75, 100), 10_000, N_HIDDEN, 50, tunes=True),
-}
+    curves: dict[str, dict[str, np.ndarray]]
+    checks: dict[str, np.ndarray]
 
 
 class Experiments:
     def __init__(self, folder: Path, scale: Scale, n_jobs: int, checkpoint: Path | None) -> None:
         self.scale, self._n_jobs, self._checkpoint = scale, n_jobs, checkpoint
         self._whole = {name: (reduce_to_6x6(images), digits) for name, (images, digits) in read_mnist(folder).items()}
+        content = b"".join(array.tobytes() for arrays in self._whole.values() for array in arrays)
+        self._fingerprint = hashlib.sha256(repr(scale).encode() + content).hexdigest()
         pixels, digits = self._whole["train"]
         order = stream(0, "rows").permutation(len(digits))
         held, train = order[-(len(order) // 12) :], order[: scale.n_rows]
-        sets = {
-            "train": (pixels[train], digits[train]),
-            "validation": (pixels[held], digits[held]),
-            "test": self._whole["test"],
-        }
-        self._protocol = Protocol(sets, scale.n_chains or len(train), len(digits))
         rest = train[~np.isin(train, held)]
-        self._tuning = Protocol({**sets, "train": (pixels[rest], digits[rest])}, self._protocol.n_chains, len(digits))
-        content = b"".join(array.tobytes() for arrays in self._whole.values() for array in arrays)
-        self._fingerprint = hashlib.sha256(repr(scale).encode() + content).hexdigest()
+        layers = Checkpoint(checkpoint and checkpoint / self._fingerprint)
+        shared = scale.n_chains or len(train), len(digits), layers
+        self._protocol = Protocol({"train": (pixels[train], digits[train]), "test": self._whole["test"]}, *shared)
+        self._tuning = Protocol(
+            {"train": (pixels[rest], digits[rest]), "validation": (pixels[held], digits[held])}, *shared
+        )
         self._runner = self._runner_of(self._protocol, "protocol")
 
     def readings(self) -> list[dict[str, Any]]:
         """Every reading, nearest first to the three accuracies that the paper states for CD-1."""
         options = [get_args(hint) for hint in get_type_hints(Reading).values()]
         readings = [Reading(*choices) for choices in product(*options)]
-        early = self._grid(
-            "Trying each reading", [self._trial(name, reading, 50, (100,)) for reading in readings for name in TABLE_1]
-        )
-        late = self._runner.run("Training for long", [self._long(reading) for reading in readings])
+        trials = {(name, each): _trial(name, TABLE_1, each, 50, (100,)) for name in TABLE_1 for each in readings}
+        early = self._grid("Trying each reading", trials)
+        late = self._runner.run("Training for long", [self._long(TABLE_1, reading) for reading in readings])
         rows = []
-        for reading, cd1, cd1000, long in zip(readings, early[::2], early[1::2], late, strict=True):
+        for reading, long in zip(readings, late, strict=True):
             found = {
-                "early": _scores(cd1).mean(),
+                "early": _scores(early["CD-1", reading]).mean(),
                 "train": _scores([long], "train").mean(),
                 "test": _scores([long]).mean(),
             }
             distance = float(np.mean([abs(found[name] - figure) for name, figure in PAPER_FIGURES.items()]))
-            rows.append({"reading": reading, **found, "early_cd1000": _scores(cd1000).mean(), "distance": distance})
+            cd1000 = _scores(early["CD-1000", reading]).mean()
+            rows.append({"reading": reading, **found, "early_cd1000": cd1000, "distance": distance})
         return sorted(rows, key=lambda row: np.nan_to_num(row["distance"], nan=np.inf))
 
-    def curves(self, reading: Reading, names: Sequence[str]) -> dict[str, np.ndarray]:
-        """Test accuracies of shape (pre-training lengths, seeds, post-training counts), by sampler."""
-        trials = [self._trial(name, reading, pre, POST) for name in names for pre in self.scale.pre]
-        scores = [_scores(outcomes, width=len(POST)) for outcomes in self._grid("Drawing Figure 6", trials)]
-        return dict(zip(names, np.reshape(scores, (len(names), len(self.scale.pre), len(SEEDS), -1)), strict=True))
-
-    def checks(self, reading: Reading) -> dict[str, np.ndarray]:
-        """Accuracies by seed, for the claims that the curves do not cover."""
-        last = self.scale.pre[-1]
-        cd1000 = self._trial("CD-1000", reading, last, POST)
-        trials = {
-            "long": self._long(reading),
-            "CD-2000": self._trial("CD-2000", reading, last, POST),
-            "CD-1000 at CD-1's momentum": cd1000._replace(
-                rates=cd1000.rates._replace(pre_momentum=TABLE_1["CD-1"].pre_momentum)
+    def measure(self, table: Table, reading: Reading) -> Measured:
+        curves = {
+            "figure6": self._curves("Drawing Figure 6", [*TABLE_1, *CHIPS], table, reading),
+            "equation1": self._curves(
+                "Training by equation 1", [EQUATION_1, "CD-1000"], table, reading, self.scale.exact_width
             ),
-            "CD-1, 50 and 800": self._trial("CD-1", reading, 50, (800,)),
-            "visibles unsampled": self._trial(UNSAMPLED, reading, 20, POST),
         }
-        outcomes = dict(zip(trials, self._grid("Checking the claims", list(trials.values())), strict=True))
-        scores = {name: _scores(each, width=len(trials[name].post))[:, -1] for name, each in outcomes.items()}
-        return {**scores, "long, train": _scores(outcomes["long"], "train")[:, -1]}
+        if self.scale.draws_unsampled:
+            curves["unsampled"] = self._curves("Leaving the visibles unsampled", UNSAMPLED, table, reading)
+        return Measured(curves, self._checks(table, reading))
 
-    def exactness(self, reading: Reading) -> list[dict[str, Any]]:
-        """Each sampler's rms error in the first layer's pair moments, beside that of as many exact samples."""
-        rows, pixels, rng = [], torch.tensor(self._protocol.sets["train"][0]), stream(0, "exactness")
-        with reproducible_threads():
-            for pre in track("Enumerating", self.scale.pre[-3:], 3):
-                (model,) = self._protocol.stack(self._trial("CD-1000", reading, pre, POST), (self.scale.exact_units,))
-                truth = Exact(max_units=N_HIDDEN).estimate(model, pixels, {}, rng).moments[0]
-                errors = {}
-                for name in ("CD-1", "CD-1000", UNSAMPLED):
-                    sampler = self._protocol.sampler(name).set_params(n_chains=self._protocol.n_chains)
-                    draws = (sampler.estimate(model, pixels[rng.permutation(len(pixels))], {}, rng) for _ in range(8))
-                    each = torch.stack([draw.moments[0] for draw in draws])
-                    errors[name] = {
-                        "error": float((each - truth).square().mean().sqrt()),
-                        "noise": float(each.var(0).mean().sqrt()),
-                    }
-                rows.append({"iterations": pre, "errors": errors})
-        return rows
+    def exactness(self, reading: Reading) -> list[Outcome]:
+        """At three points of the first layer's training by CD-1000."""
+        trials = [_trial("CD-1000", TABLE_1, reading, pre, (), self.scale.checked_width) for pre in self.scale.pre[-3:]]
+        return self._runner_of(Exactness(self._protocol), "exactness").run("Enumerating", trials)
 
-    def own_table(self, reading: Reading) -> dict[str, Any]:
-        """Rates found by the paper's search, on validation data, at 100 and 200 iterations."""
-        axes = [
-            Axis("post_rate", 1e-5, (-1, 0, 1, 2)),
-            Axis("pre_rate", 0.1, (-1, 0, 1)),
-            Axis("post_momentum", 0.9, (-1, 0, 1), is_momentum=True),
-            Axis("pre_momentum", 0.5, (-0.7, 0, 0.3), is_momentum=True),
-        ]
-        runner, table = self._runner_of(self._tuning, "tuning"), {}
-        for name in TABLE_1:
+    def own_table(self, reading: Reading) -> dict[str, dict[str, Any]]:
+        """Rates found by the paper's search on validation data, for each sampler and for none.
 
-            def trial(settings: dict[str, float], seed: int, name: str = name) -> Trial:
-                return Trial(name, Rates(**settings), reading, 100, (200,), seed, "validation")
+        Each column also has its test accuracy: as tuned, and at the same rates without pre-training.
+        """
+        runner, table, (pre, post) = self._runner_of(self._tuning, "tuning"), {}, TUNED_AT
+        for name in (*TABLE_1, CONTROL):
 
-            found = search(axes, trial, runner, refinements=(0.5,))
-            tuned = Trial(name, Rates(**found.settings), reading, 100, (200,), 0)
-            with_it, without = map(_scores, self._grid("Testing our table", [tuned, tuned._replace(pre=0)]))
-            table[name] = {**found._asdict(), "test": with_it[:, 0], "test_without_pretraining": without[:, 0]}
+            def trial(settings: Settings, seed: int, name: str = name) -> Trial:
+                if name == CONTROL:
+                    return Trial("CD-1", Rates(0, 0, **settings), reading, 0, (post,), seed, "validation")
+                return Trial(name, Rates(**settings), reading, pre, (post,), seed, "validation")
+
+            found = search(_POST_AXES if name == CONTROL else _POST_AXES + _PRE_AXES, trial, runner)
+            tuned = trial(found.settings, 0)._replace(scored_on="test")
+            tests = self._grid("Testing our table", {"test": tuned, "test_without_pretraining": tuned._replace(pre=0)})
+            table[name] = {**found._asdict(), **{key: interval(_scores(each)[:, 0]) for key, each in tests.items()}}
         return table
 
     def defaults(self) -> list[float]:
@@ -169,19 +131,52 @@ class Experiments:
             each["accuracy"] for each in self._runner_of(_Defaults(self._whole), "defaults").run("Our defaults", trials)
         ]
 
+    def _curves(
+        self, task: str, names: Sequence[str], table: Table, reading: Reading, width: int = N_HIDDEN
+    ) -> dict[str, np.ndarray]:
+        lengths = self.scale.pre
+        trials = {(name, pre): _trial(name, table, reading, pre, POST, width) for name in names for pre in lengths}
+        outcomes = self._grid(task, trials)
+        return {name: np.array([_scores(outcomes[name, pre], width=len(POST)) for pre in lengths]) for name in names}
+
+    def _checks(self, table: Table, reading: Reading) -> dict[str, np.ndarray]:
+        cd1000 = _trial("CD-1000", table, reading, self.scale.pre[-1], POST)
+        low, high = (cd1000.rates._replace(pre_momentum=TABLE_1[name].pre_momentum) for name in ("CD-1000", "CD-1"))
+        trials = {
+            "long": self._long(table, reading),
+            "CD-2000": cd1000._replace(sampler="CD-2000"),
+            "low momentum": cd1000._replace(rates=low),
+            "high momentum": cd1000._replace(rates=high),
+            "CD-1, 50 and 800": _trial("CD-1", table, reading, 50, (800,)),
+        }
+        outcomes = self._grid("Checking the claims", trials)
+        scores = {name: _scores(each, width=len(trials[name].post))[:, -1] for name, each in outcomes.items()}
+        return {**scores, "long, train": _scores(outcomes["long"], "train")[:, -1]}
+
     def _runner_of(self, function: Any, name: str) -> TrialRunner:
         return TrialRunner(function, name + self._fingerprint, self._checkpoint, self._n_jobs)
 
-    def _trial(self, sampler: str, reading: Reading, pre: int, post: tuple[int, ...]) -> Trial:
-        """The samplers that stand for the true gradient all take CD-1000's rates."""
-        return Trial(sampler, TABLE_1.get(sampler, TABLE_1["CD-1000"]), reading, pre, post, 0)
+    def _long(self, table: Table, reading: Reading) -> Trial:
+        return _trial("CD-1", table, reading, 100, (self.scale.longest,))
 
-    def _long(self, reading: Reading) -> Trial:
-        return self._trial("CD-1", reading, 100, (self.scale.longest,))
+    def _grid(self, task: str, trials: Mapping[Any, Trial]) -> dict[Any, list[Outcome]]:
+        """Each trial's outcomes, by seed."""
+        outcomes = self._runner.run(task, [trial._replace(seed=seed) for trial in trials.values() for seed in SEEDS])
+        return {key: outcomes[at * len(SEEDS) :][: len(SEEDS)] for at, key in enumerate(trials)}
 
-    def _grid(self, task: str, trials: Sequence[Trial]) -> list[list[Outcome]]:
-        outcomes = self._runner.run(task, [trial._replace(seed=seed) for trial in trials for seed in SEEDS])
-        return [outcomes[start : start + len(SEEDS)] for start in range(0, len(outcomes), len(SEEDS))]
+
+def as_table(columns: dict[str, dict[str, Any]]) -> Table:
+    """The rates in `Experiments.own_table`."""
+    return {name: Rates(**columns[name]["settings"]) for name in TABLE_1}
+
+
+def _trial(
+    sampler: str, table: Table, reading: Reading, pre: int, post: tuple[int, ...], width: int = N_HIDDEN
+) -> Trial:
+    """The samplers that stand for the true gradient all take CD-1000's rates."""
+    rates = table.get(sampler.partition(",")[0], table["CD-1000"])
+    # Without pre-training the sampler is not used, so those trials are shared.
+    return Trial(sampler if pre else "CD-1", rates, reading, pre, post, width=width)
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """The paper's 36-36-36-10 network, trained as Tanaka's MATLAB toolbox would, through this library's two loops."""
 
+import hashlib
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
@@ -15,10 +16,13 @@ from coldbelief.learning.finetune import HeavyBall, Schedule, Shard, finetune
 from coldbelief.learning.pretrain import Learner, Rule, pretrain
 from coldbelief.learning.threads import reproducible_threads
 from coldbelief.models import BinaryRBM, RestrictedModel
-from coldbelief.samplers import CD, Annealer, Sampler
+from coldbelief.samplers import CD, Annealer, Exact, Sampler
 from coldbelief.studies.trials import Outcome
 
 N_HIDDEN, N_CLASSES = 36, 10
+EQUATION_1 = "equation 1"
+UNSAMPLED = "CD-1, visibles unsampled", "CD-1000, visibles unsampled"
+CHIPS = "simulated dw2x, raw", "simulated dw2x, corrected"
 _SPREAD, _WEIGHT_COST = 0.1, 0.0002
 _CHECK_EVERY = 10
 
@@ -32,7 +36,8 @@ class Rates(NamedTuple):
     post_rate: float
 
 
-TABLE_1 = {"CD-1": Rates(0.82, 0.094, 0.91, 0.000015), "CD-1000": Rates(0.14, 0.092, 0.90, 0.000011)}
+Table = dict[str, Rates]
+TABLE_1: Table = {"CD-1": Rates(0.82, 0.094, 0.91, 0.000015), "CD-1000": Rates(0.14, 0.092, 0.90, 0.000011)}
 
 
 class Reading(NamedTuple):
@@ -44,15 +49,19 @@ class Reading(NamedTuple):
 
 
 class Trial(NamedTuple):
-    """Its outcome has the accuracies after each of the ``post`` counts, which are multiples of ten."""
+    """Its outcome has the accuracies after each of the ``post`` counts, which are multiples of ten.
+
+    ``width`` is the number of units in the first hidden layer.
+    """
 
     sampler: str
     rates: Rates
     reading: Reading
     pre: int
     post: tuple[int, ...]
-    seed: int
+    seed: int = 0
     scored_on: Literal["validation", "test"] = "test"
+    width: int = N_HIDDEN
 
 
 @dataclass(frozen=True)
@@ -60,11 +69,13 @@ class Protocol:
     """``sets`` holds pixels and digits for train, validation and test.
 
     A summed gradient is the mean times ``n_summed``, so that fewer rows stand in for all of them.
+    Trials that differ only after pre-training share their layers through the folder ``layers``.
     """
 
     sets: dict[str, tuple[np.ndarray, np.ndarray]]
     n_chains: int
     n_summed: int
+    layers: Checkpoint = field(default_factory=Checkpoint)
 
     def __call__(self, trial: Trial) -> Outcome:
         pixels, digits = map(torch.tensor, self.sets["train"])
@@ -84,16 +95,30 @@ class Protocol:
                 finetune(network, task, schedule, trial.seed, Checkpoint())
         except DivergenceError:
             return {"accuracy": 0.0, "train": None, "scored": None}
-        return {"accuracy": task.scored[-1], "train": task.train, "scored": task.scored}
+        with torch.no_grad():
+            loss = float(_squared_error(network, scored_pixels, _targets(scored_digits)))
+        return {"accuracy": task.scored[-1], "loss": loss, "train": task.train, "scored": task.scored}
 
     def sampler(self, name: str) -> Sampler:
-        if name.startswith("CD-"):
-            k, _, variant = name.removeprefix("CD-").partition(", ")
-            return CD(int(k), n_chains=None if k == "1" else self.n_chains, sample_visible=not variant)
-        return Annealer("dw2x", n_samples=self.n_chains, correction="none" if name.endswith("raw") else "bridge")
+        if name == EQUATION_1:
+            return Exact(max_units=N_HIDDEN)
+        if name in CHIPS:
+            return Annealer("dw2x", n_samples=self.n_chains, correction="none" if name.endswith("raw") else "bridge")
+        k = int(name.removeprefix("CD-").partition(",")[0])
+        return CD(k, n_chains=None if k == 1 else self.n_chains, sample_visible=name not in UNSAMPLED)
 
-    def stack(self, trial: Trial, sizes: tuple[int, ...] = (N_HIDDEN, N_HIDDEN)) -> list[RestrictedModel]:
-        """One iteration is one update on all of the rows. Each layer learns from the probabilities below it."""
+    def stack(self, trial: Trial) -> list[RestrictedModel]:
+        """The second layer learns from the first one's probabilities, and by CD-1000 after equation 1."""
+        first = self.first_layer(trial)
+        above = trial._replace(sampler="CD-1000") if trial.sampler == EQUATION_1 else trial
+        rows = first.hidden_means(torch.tensor(self.sets["train"][0]))
+        return [first, self._layer("layer 2", rows, N_HIDDEN, above)]
+
+    def first_layer(self, trial: Trial) -> RestrictedModel:
+        return self._layer("layer 1", torch.tensor(self.sets["train"][0]), trial.width, trial)
+
+    def _layer(self, name: str, rows: Tensor, n_hidden: int, trial: Trial) -> RestrictedModel:
+        """One iteration is one update on all of the rows."""
         momentum, rate = trial.rates.pre_momentum, trial.rates.pre_rate
         rate *= self.n_summed if trial.reading.summed == "both" else 1
         if trial.reading.momentum_on == "step":
@@ -101,19 +126,16 @@ class Protocol:
             rule = Rule(rate / (1 - momentum), momentum, shrink=_WEIGHT_COST, centred=False, decay=False)
         else:
             rule = Rule(rate, 0.0, shrink=1 - momentum, centred=False, decay=False)
-        rows, layers = torch.tensor(self.sets["train"][0]), []
-        for number, n_hidden in enumerate(sizes, 1):
-            name = f"layer {number}"
-            weights = _random_weights(n_hidden, rows.shape[1], stream(trial.seed, name))
-            model = BinaryRBM(weights, torch.zeros(rows.shape[1]), torch.zeros(n_hidden))
-            at_rest = Learner(model, tuple(map(torch.zeros_like, model.parameters)))
-            learner, _ = pretrain(
-                at_rest, rows, self.sampler(trial.sampler), rule, n_updates=trial.pre, batch_size=len(rows),
-                seed=derive_seed(trial.seed, name), layer=name, checkpoint=Checkpoint(),
-            )  # fmt: skip
-            layers.append(layer := model.with_parameters(learner.model.parameters))
-            rows = layer.hidden_means(rows)
-        return list(layers)
+        weights = _random_weights(n_hidden, rows.shape[1], stream(trial.seed, name))
+        model = BinaryRBM(weights, torch.zeros(rows.shape[1]), torch.zeros(n_hidden))
+        at_rest = Learner(model, tuple(map(torch.zeros_like, model.parameters)))
+        recipe = repr((name, n_hidden, rule, trial.sampler, trial.pre, trial.seed)).encode()
+        checkpoint = self.layers.within(hashlib.sha256(recipe + rows.numpy().tobytes()).hexdigest()[:24])
+        learner, _ = pretrain(
+            at_rest, rows, self.sampler(trial.sampler), rule, n_updates=trial.pre, batch_size=len(rows),
+            seed=derive_seed(trial.seed, name), layer=name, checkpoint=checkpoint,
+        )  # fmt: skip
+        return model.with_parameters(learner.model.parameters)
 
 
 def _random_weights(n_above: int, n_below: int, rng: np.random.Generator) -> Tensor:
@@ -122,7 +144,7 @@ def _random_weights(n_above: int, n_below: int, rng: np.random.Generator) -> Ten
 
 @torch.no_grad()
 def _network(stack: list[RestrictedModel], pixels: Tensor, digits: Tensor, trial: Trial) -> DenseNet:
-    network, hidden = DenseNet([pixels.shape[1], N_HIDDEN, N_HIDDEN, N_CLASSES], "logistic"), pixels
+    network, hidden = DenseNet([pixels.shape[1], trial.width, N_HIDDEN, N_CLASSES], "logistic"), pixels
     for depth, layer in enumerate(stack):
         network.weights[depth].copy_(layer.weights)
         network.biases[depth].copy_(layer.hidden_bias)
@@ -137,6 +159,10 @@ def _network(stack: list[RestrictedModel], pixels: Tensor, digits: Tensor, trial
 
 def _targets(digits: Tensor) -> Tensor:
     return nn.functional.one_hot(digits.long(), N_CLASSES).float()
+
+
+def _squared_error(network: nn.Module, pixels: Tensor, targets: Tensor) -> Tensor:
+    return (network(pixels).sigmoid() - targets).square().sum() / (2 * len(pixels))
 
 
 @dataclass
@@ -155,7 +181,7 @@ class _SquaredError:
         self.n_rows, self._targets, self._iteration = len(self.pixels), _targets(self.digits), 0
 
     def loss(self, network: nn.Module, shard: Shard) -> Tensor:
-        return (network(self.pixels).sigmoid() - self._targets).square().sum() / (2 * self.n_rows)
+        return _squared_error(network, self.pixels, self._targets)
 
     def validation_loss(self, network: nn.Module) -> None:
         self._iteration += _CHECK_EVERY
