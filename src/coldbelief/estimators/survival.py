@@ -20,9 +20,9 @@ from coldbelief.learning.bags import Bags, sample_of
 from coldbelief.learning.batches import stream, updates_per_epoch
 from coldbelief.learning.checkpoint import Checkpoint, Tensors, nest, unnest
 from coldbelief.learning.clinical import Covariates
-from coldbelief.learning.cox import Outcomes, blend, survival_curves
+from coldbelief.learning.cox import Outcomes, blend, ridge_cox, survival_curves
 from coldbelief.learning.finetune import Schedule, finetune
-from coldbelief.learning.hazards import N_FOLDS, Committee, CoxTask, linear_members, out_of_fold
+from coldbelief.learning.hazards import N_FOLDS, USUAL_WEIGHTS, Committee, CoxTask, linear_members, out_of_fold
 from coldbelief.learning.ranks import Ranks
 from coldbelief.learning.rows import as_table
 from coldbelief.learning.threads import reproducible_threads
@@ -85,7 +85,7 @@ class DBNSurvival(DenseStack):
         pretrain_updates: int = 100,
         max_epochs: int = 20,
         learning_rate: float | str = "auto",
-        weight_decay: float = 0.1,
+        weight_decay: float = 1.0,
         random_state: Any = None,
     ) -> None:
         self.hidden_layer_sizes = hidden_layer_sizes
@@ -110,7 +110,7 @@ class DBNSurvival(DenseStack):
         groups = np.arange(len(table)) if groups is None else self._group_codes(groups)
         if len(np.unique(groups[outcomes.event])) < 2:
             raise InputError("Training needs events in at least two rows of different groups.")
-        self.covariates_ = Covariates.fit(table, self._covariate_names)
+        self.covariates_ = Covariates.fit(table, self._covariate_names, outcomes)
         design, penalty = self.covariates_.design(table)
         summary = features.means() if isinstance(features, Bags) else features
         seed, folder = self._seed_and_checkpoint(checkpoint, summary, design, outcomes.time, outcomes.event, groups)
@@ -118,9 +118,10 @@ class DBNSurvival(DenseStack):
 
         with threadpool_limits(1, "blas"), reproducible_threads():
             folds = deal(groups, outcomes.event, np.full(N_FOLDS, 1 / N_FOLDS), seed)
-            members = self._fit_members(features, self.ranks_(summary), outcomes, folds, seed, folder)
+            unexplained = outcomes.given(design @ ridge_cox(design, outcomes, penalty))
+            members = self._fit_members(features, self.ranks_(summary), unexplained, folds, seed, folder)
             held_out = np.column_stack([out_of_fold(scores, folds) for scores in members])
-            weights = blend(held_out, design, outcomes, penalty)[0]
+            weights = blend(held_out, USUAL_WEIGHTS, design, outcomes, penalty)[0]
         self.blend_, self.covariate_weights_ = np.split(weights, [len(members)])
         risk = self.blend_ @ members.mean(axis=2)
         self.feature_centre_, self.feature_spread_ = float(risk.mean()), float(risk.std()) or 1.0

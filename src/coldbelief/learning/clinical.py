@@ -1,17 +1,18 @@
 """Clinical columns, which are numbers or categories with gaps, as the columns of a Cox model."""
 
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any, Self
 
 import numpy as np
 import pandas as pd
 
 from coldbelief.errors import InputError
+from coldbelief.learning.cox import Outcomes, ridge_evidence
 
-_FEWEST_OF_A_LEVEL = 3
+_FEWEST_OF_A_LEVEL, _MOST_LEVELS = 3, 200
 # Prior precisions of log hazard ratios: for a standard deviation of a number, and for a level off its trend.
-_NUMBER_PENALTY, _LEVEL_PENALTY = 10.0, 16.0
+_NUMBER_PENALTY, _LEVEL_PENALTIES = 5.0, (64.0, 3.0)
 
 
 @dataclass(frozen=True)
@@ -45,13 +46,23 @@ class _Category:
     name: str
     levels: list[str]
     shares: list[float]
+    penalty: float
 
     @classmethod
-    def fit(cls, name: str, column: pd.Series) -> Self:
+    def fit(cls, name: str, column: pd.Series, outcomes: Outcomes) -> Self:
+        """Levels stay near their trend, unless the outcomes show that they are in no order."""
         counts = _texts(column.sort_values() if column.dtype == "category" else column).value_counts(sort=False)
         counts = counts[counts >= _FEWEST_OF_A_LEVEL]
+        if len(counts) > _MOST_LEVELS:
+            raise InputError(f"The covariate {name!r} has {len(counts)} levels, where {_MOST_LEVELS} is the limit.")
         counts = counts if column.dtype == "category" else counts.sort_index()
-        return cls(name, counts.index.tolist(), (counts / counts.sum()).tolist())
+        tight = cls(name, counts.index.tolist(), (counts / counts.sum()).tolist(), _LEVEL_PENALTIES[0])
+
+        def evidence(candidate: Self) -> float:
+            design, penalty = _side_by_side(candidate.penalised(column), len(column))
+            return ridge_evidence(design, outcomes, penalty)
+
+        return max(tight, replace(tight, penalty=_LEVEL_PENALTIES[1]), key=evidence)
 
     def readable(self, column: pd.Series) -> dict[str, np.ndarray]:
         indicators = zip(self.levels, self._indicators(column).T, strict=True)
@@ -64,7 +75,7 @@ class _Category:
             return []
         centred, places = self._indicators(column) - self.shares, np.arange(len(self.levels))
         trend = centred @ places / np.sqrt(np.cov(places, aweights=self.shares, ddof=0))
-        return [(trend, _NUMBER_PENALTY), *((values, _LEVEL_PENALTY) for values in centred.T)]
+        return [(trend, _NUMBER_PENALTY), *((values, self.penalty) for values in centred.T)]
 
     def _indicators(self, column: pd.Series) -> np.ndarray:
         codes = pd.Index(self.levels, dtype=object).get_indexer(_texts(column))
@@ -78,11 +89,12 @@ class Covariates:
     columns: list[_Number | _Category]
 
     @classmethod
-    def fit(cls, table: pd.DataFrame, names: Sequence[str]) -> Self:
-        columns = ((name, _column(table, name)) for name in names)
-        return cls(
-            [(_Number if pd.api.types.is_numeric_dtype(each) else _Category).fit(name, each) for name, each in columns]
-        )
+    def fit(cls, table: pd.DataFrame, names: Sequence[str], outcomes: Outcomes) -> Self:
+        def fit(name: str, column: pd.Series) -> _Number | _Category:
+            is_number = pd.api.types.is_numeric_dtype(column)
+            return _Number.fit(name, column) if is_number else _Category.fit(name, column, outcomes)
+
+        return cls([fit(name, _column(table, name)) for name in names])
 
     def readable(self, table: pd.DataFrame) -> pd.DataFrame:
         """Columns of full rank for any regression: each category leaves out its commonest level."""
@@ -92,8 +104,7 @@ class Covariates:
     def design(self, table: pd.DataFrame) -> tuple[np.ndarray, np.ndarray]:
         """Columns for a ridge regression, and the penalty that suits each."""
         parts = [part for each in self.columns for part in each.penalised(_column(table, each.name))]
-        values = np.array([values for values, _ in parts]).reshape(len(parts), len(table))
-        return values.T, np.array([penalty for _, penalty in parts])
+        return _side_by_side(parts, len(table))
 
     def to_json(self) -> list[dict[str, Any]]:
         return [asdict(each) for each in self.columns]
@@ -101,6 +112,11 @@ class Covariates:
     @classmethod
     def from_json(cls, saved: list[dict[str, Any]]) -> Self:
         return cls([(_Category if "levels" in each else _Number)(**each) for each in saved])
+
+
+def _side_by_side(parts: list[tuple[np.ndarray, float]], n_rows: int) -> tuple[np.ndarray, np.ndarray]:
+    values = np.array([values for values, _ in parts]).reshape(len(parts), n_rows)
+    return values.T, np.array([penalty for _, penalty in parts])
 
 
 def _column(table: pd.DataFrame, name: str) -> pd.Series:

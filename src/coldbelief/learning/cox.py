@@ -11,15 +11,14 @@ from torch import Tensor
 from coldbelief.errors import InputError
 
 _FORM = "y must be two columns, time and then event (1 if it happened, 0 if censored)"
-# A gamma prior on the log hazard ratio for one standard deviation of a score. It is never zero, and has a long tail.
-_PRIOR_POWER, _PRIOR_RATE = 1.0, 8.0
+_TAIL = 4.0
 
 
 class Outcomes:
-    """Each row's follow-up time, and whether it ended in the event."""
+    """Each row's follow-up time, and whether it ended in the event. ``offset`` is the risk that is already known."""
 
-    def __init__(self, time: np.ndarray, event: np.ndarray) -> None:
-        self.time, self.event = time, event
+    def __init__(self, time: np.ndarray, event: np.ndarray, offset: Any = 0.0) -> None:
+        self.time, self.event, self.offset = time, event, np.broadcast_to(offset, time.shape)
         self.event_times, self._counts = np.unique(time[event], return_counts=True)
         self._n_reached = np.searchsorted(self.event_times, time, side="right")
         # For each event in order of time: its time's index, and the share of its ties taken to have gone before it.
@@ -49,12 +48,16 @@ class Outcomes:
         return cls(time, event == 1)
 
     def __getitem__(self, rows: np.ndarray) -> Self:
-        return type(self)(self.time[rows], self.event[rows])
+        return type(self)(self.time[rows], self.event[rows], self.offset[rows])
+
+    def given(self, offset: np.ndarray) -> Self:
+        return type(self)(self.time, self.event, offset)
 
     def loss(self, risk: np.ndarray) -> tuple[float, np.ndarray]:
         """The negative log partial likelihood of these log hazard ratios, and its gradient."""
         if not len(self._tie):
             return 0.0, np.zeros(len(risk))
+        risk = risk + self.offset
         risk = np.maximum(risk - risk.max(), -600.0)
         hazard = np.exp(risk)
         remaining = self._remaining(hazard)
@@ -99,15 +102,28 @@ def ridge_cox(design: np.ndarray, outcomes: Outcomes, penalty: Any) -> np.ndarra
     return _minimise(design, outcomes, prior, curvature, np.zeros(design.shape[1], bool))[0]
 
 
-def blend(scores: np.ndarray, design: np.ndarray, outcomes: Outcomes, penalty: Any) -> tuple[np.ndarray, float]:
-    """Positive weights for out-of-fold scores and then ridge weights for ``design``, with the penalised loss."""
+def ridge_evidence(design: np.ndarray, outcomes: Outcomes, penalty: np.ndarray) -> float:
+    """Roughly the log marginal likelihood of a ridge regression, by Laplace's method."""
+    weights, centred = ridge_cox(design, outcomes, penalty), (design - design.mean(axis=0)) / np.sqrt(penalty)
+    curvature = np.eye(len(penalty)) + outcomes.event.mean() * centred.T @ centred
+    return -outcomes.loss(design @ weights)[0] - (penalty @ weights**2 + np.linalg.slogdet(curvature)[1]) / 2
+
+
+def blend(
+    scores: np.ndarray, usual: Any, design: np.ndarray, outcomes: Outcomes, penalty: Any
+) -> tuple[np.ndarray, float]:
+    """Positive weights for out-of-fold scores and then ridge weights for ``design``, with the penalised loss.
+
+    A score's log hazard ratio for one standard deviation has a prior that peaks at ``usual``. Its tail is long,
+    so that it steadies a weak signal and does not hold back a strong one.
+    """
     spread, n_scores = scores.std(axis=0) + 1e-9, scores.shape[1]
-    columns = np.c_[scores / spread, design]
+    columns, knee = np.c_[scores / spread, design], (_TAIL - 1) * np.asarray(usual)
 
     def prior(weights: np.ndarray) -> tuple[float, np.ndarray]:
         positive, free = weights[:n_scores], weights[n_scores:]
-        value = (_PRIOR_RATE * positive - _PRIOR_POWER * np.log(positive)).sum() + (penalty * free) @ free / 2
-        return value, np.r_[_PRIOR_RATE - _PRIOR_POWER / positive, penalty * free]
+        value = (_TAIL * np.log1p(positive / knee) - np.log(positive)).sum() + (penalty * free) @ free / 2
+        return value, np.r_[_TAIL / (knee + positive) - 1 / positive, penalty * free]
 
     curvature = np.full(columns.shape[1], outcomes.event.sum() + 1.0)
     weights, loss = _minimise(columns, outcomes, prior, curvature, np.arange(len(curvature)) < n_scores)

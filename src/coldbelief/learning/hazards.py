@@ -13,8 +13,11 @@ from coldbelief.learning.dense import DenseNet
 from coldbelief.learning.finetune import Shard
 
 N_FOLDS = 5
+USUAL_WEIGHTS = (0.02, 0.25)
+"""Of the networks and the regressions, in a blend. On weak signals the networks mostly add noise."""
+
 # For each feature, from the heaviest. A lighter one must gain so many nats, since weak signals make the choice noisy.
-_PENALTIES, _WORTH_LIGHTENING = (5.0, 1.0, 0.2, 0.04), 2.0
+_PENALTIES, _WORTH_LIGHTENING = (2.0, 0.3, 0.04), 2.0
 
 
 class Committee(nn.Module):
@@ -35,23 +38,22 @@ def out_of_fold(scores: np.ndarray, folds: np.ndarray) -> np.ndarray:
 
 def held_out_loss(scores: np.ndarray, folds: np.ndarray, outcomes: Outcomes) -> float:
     """Of the members' scores, at the scale that suits them best."""
-    return blend(out_of_fold(scores, folds)[:, None], scores[:, :0], outcomes, 0.0)[1]
-
-
-def principal_axes(X: np.ndarray, most: int) -> np.ndarray:
-    """Of shape (features, axes)."""
-    return np.linalg.svd(X - X.mean(axis=0), full_matrices=False)[2][:most].T
+    return blend(out_of_fold(scores, folds)[:, None], max(USUAL_WEIGHTS), scores[:, :0], outcomes, 0.0)[1]
 
 
 def linear_members(X: np.ndarray, folds: np.ndarray, outcomes: Outcomes) -> np.ndarray:
     """Ridge Cox weights of shape (features, folds), at the penalty that the folds favour."""
-    axes = principal_axes(X, X.shape[1])
-    rotated, candidates = X @ axes, []
-    for step, penalty in enumerate(_PENALTIES):
-        kept = (folds != fold for fold in range(N_FOLDS))
-        weights = np.column_stack([ridge_cox(rotated[rows], outcomes[rows], penalty * X.shape[1]) for rows in kept])
-        candidates.append((held_out_loss(rotated @ weights, folds, outcomes) + step * _WORTH_LIGHTENING, weights))
-    return axes @ min(candidates, key=lambda each: each[0])[1]
+    by_fold = [_ridge_path(X[folds != fold], outcomes[folds != fold]) for fold in range(N_FOLDS)]
+    candidates = np.stack(by_fold, axis=2)
+    losses = [held_out_loss(X @ weights, folds, outcomes) for weights in candidates]
+    return candidates[np.argmin(losses + _WORTH_LIGHTENING * np.arange(len(losses)))]
+
+
+def _ridge_path(X: np.ndarray, outcomes: Outcomes) -> np.ndarray:
+    """Features that predict on their own are penalised less, so that a few are not drowned by many."""
+    z_scores = outcomes.loss(np.zeros(len(X)))[1] @ X / np.sqrt(max(outcomes.event.sum(), 1))
+    promise = np.exp(np.minimum(z_scores**2 / 4, 5))
+    return np.stack([ridge_cox(X, outcomes, penalty * promise.sum() / promise) for penalty in _PENALTIES])
 
 
 @dataclass

@@ -8,7 +8,6 @@ from threadpoolctl import threadpool_limits
 
 from coldbelief.estimators.survival import DBNSurvival
 from coldbelief.learning.cox import Outcomes, ridge_cox, survival_curves
-from coldbelief.learning.hazards import principal_axes
 
 _N_COMPONENTS = 30
 _PENALTY_A_FEATURE = 5.0
@@ -43,7 +42,7 @@ def fit_cox_baselines(model: DBNSurvival, X: Any, y: Any) -> dict[str, CoxBaseli
 
     def fit(ranked: np.ndarray) -> CoxBaseline:
         scale = np.where(ranked.std(axis=0) > 1e-9, ranked.std(axis=0), 1.0)
-        axes = principal_axes(ranked / scale, _N_COMPONENTS) / scale[:, None]
+        axes = (np.linalg.svd((ranked - ranked.mean(axis=0)) / scale, full_matrices=False)[2][:_N_COMPONENTS] / scale).T
         columns = np.c_[ranked @ axes, design]
         weights = ridge_cox(columns, outcomes, np.r_[np.full(axes.shape[1], _PENALTY_A_FEATURE * len(axes)), penalty])
         on_axes, on_covariates = np.split(weights, [axes.shape[1]])
