@@ -36,7 +36,7 @@ def spots_line_up(first: np.ndarray, second: np.ndarray) -> np.ndarray:
 
     chosen = np.take_along_axis(targets, partners, 1)
     guessed = agree
-    for tolerance in (8, 4):
+    for tolerance in (8.0, 4.0):
         agree = guessed & (abs(_fit(places, chosen, agree, 0.05)(places) - chosen) < tolerance)
     # Once the map is roughly known, a spot's partner is the nearest one like it, and need not be the most alike.
     for tolerance in (3, 2, 1.5, 1):
