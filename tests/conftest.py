@@ -4,6 +4,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from hypothesis import settings
+from second_device import gpu, triton_gpu  # noqa: F401
 from typer.testing import CliRunner
 
 from coldbelief.cli import app

@@ -84,6 +84,24 @@ def fits_distribution(bits, expected):
     return bool(stats.chi2.sf(((counts - expected) ** 2 / expected).sum(), len(counts) - 1) > FALSE_ALARM)
 
 
+def assert_drawn_with(bits, chances):
+    """Exact binomial tests, of every unit in every tenth of the range of probability."""
+    tenth = (chances * 10).astype(int)
+    cells = [(bits[tenth == level], chances[tenth == level]) for level in np.unique(tenth)]
+    for drawn, chance in cells:
+        spread = np.sqrt((chance * (1 - chance)).sum() + 1)
+        assert abs(drawn.sum() - chance.sum()) < stats.norm.isf(FALSE_ALARM / 2 / len(cells)) * spread
+    assert not bits[chances < 1e-11].any()
+    assert bits[chances > 1 - 1e-11].all()
+
+
+def padded(model, n_visible, n_hidden):
+    """The model's units at the far end of larger layers of free units."""
+    weights, visible, hidden = (parameter.numpy() for parameter in model.parameters)
+    before = n_hidden - len(hidden), n_visible - len(visible)
+    return (np.pad(weights, [(n, 0) for n in before]), np.pad(visible, (before[1], 0)), np.pad(hidden, (before[0], 0)))
+
+
 def bars_and_stripes(side):
     lines = all_states(side)
     return np.unique(np.r_[np.repeat(lines, side, axis=1), np.tile(lines, side)], axis=0)

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from reference import FALSE_ALARM, all_states, fits_distribution, probabilities, random_model
+from reference import FALSE_ALARM, all_states, assert_drawn_with, fits_distribution, padded, probabilities, random_model
 from scipy import linalg, stats
 from scipy.special import expit, logsumexp, softmax
 
@@ -18,13 +18,6 @@ from coldbelief.kernels.gibbs import GibbsKernel
 from coldbelief.kernels.pairwise import PairwiseKernel
 
 
-def padded(model, n_visible, n_hidden):
-    """The model's units at the far end of larger layers of free units."""
-    weights, visible, hidden = (parameter.numpy() for parameter in model.parameters)
-    before = n_hidden - len(hidden), n_visible - len(visible)
-    return (np.pad(weights, [(n, 0) for n in before]), np.pad(visible, (before[1], 0)), np.pad(hidden, (before[0], 0)))
-
-
 @pytest.mark.parametrize("shape", [(5, 4), (36, 36), (64, 64), (66, 130)])
 @pytest.mark.parametrize(("spread", "beta"), [(1.0, 1.0), (3.0, 0.5)])
 def test_gibbs_chains_reach_the_joint_distribution(shape, spread, beta, rng):
@@ -33,17 +26,6 @@ def test_gibbs_chains_reach_the_joint_distribution(shape, spread, beta, rng):
     own = np.hstack([states[:, shape[0] - 5 : shape[0]], states[:, -4:]])
     assert fits_distribution(own, probabilities(model, beta))
     assert not fits_distribution(own, probabilities(model, 1.15 * beta))
-
-
-def assert_drawn_with(bits, chances):
-    """Exact binomial tests, of every unit in every tenth of the range of probability."""
-    tenth = (chances * 10).astype(int)
-    cells = [(bits[tenth == level], chances[tenth == level]) for level in np.unique(tenth)]
-    for drawn, chance in cells:
-        spread = np.sqrt((chance * (1 - chance)).sum() + 1)
-        assert abs(drawn.sum() - chance.sum()) < stats.norm.isf(FALSE_ALARM / 2 / len(cells)) * spread
-    assert not bits[chances < 1e-11].any()
-    assert bits[chances > 1 - 1e-11].all()
 
 
 @pytest.mark.parametrize("shape", [(36, 36), (200, 70)])
@@ -68,7 +50,7 @@ def test_draws_that_share_a_random_word_are_independent(rng):
 @pytest.mark.parametrize("spread", [0.7, 2.0])
 def test_pairwise_sweeps_reach_the_distribution(spread, rng):
     model = random_model("visible", spread)
-    bits = PairwiseKernel(*model.edges).sweep(np.zeros((30_000, 6), np.uint8), 0.8, 100, rng)
+    bits = PairwiseKernel(*(part.numpy() for part in model.edges)).sweep(np.zeros((30_000, 6), np.uint8), 0.8, 100, rng)
     assert fits_distribution(bits, probabilities(model, 0.8))
     assert not fits_distribution(bits, probabilities(model, 0.95))
 

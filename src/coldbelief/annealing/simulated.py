@@ -1,7 +1,7 @@
 """A simulated annealing chip that looks, to its caller, like a D-Wave solver."""
 
 import math
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, Literal
 
 import dimod
@@ -10,6 +10,7 @@ import numpy as np
 from coldbelief.annealing.limits import overshoot
 from coldbelief.annealing.specs import DEFAULT_CHIP, spec_named, working_graph
 from coldbelief.errors import ChipError, InputError
+from coldbelief.kernels import kernel_device, kernels_on
 from coldbelief.kernels.chip import anneal, energies
 
 Dynamics = Literal["thermal", "quantum"]
@@ -135,7 +136,10 @@ class SimulatedChip(dimod.Sampler, dimod.Structured):
         rng = self._rng if seed is None else np.random.default_rng(seed)
         programmed = self._with_errors(biases * scale, couplings * scale, rng)
         betas, bonds, n_slices = self._schedule(num_sweeps)
-        spins = anneal(programmed[0], first, second, programmed[1], betas, num_reads, rng, bonds, n_slices)
+        # The CPU's 16-bit lanes make about four of these multiply-adds for the price of one.
+        device = kernel_device(num_reads * n_slices * num_sweeps * (len(biases) + 2 * len(couplings)) / 4)
+        run = anneal if device.type == "cpu" else partial(kernels_on(device, "chip").anneal, device=device)
+        spins = run(programmed[0], first, second, programmed[1], betas, num_reads, rng, bonds, n_slices)
         if self.noise:
             misread = rng.choice(spins.size, rng.binomial(spins.size, self._spec.readout_error), shuffle=False)
             spins.flat[misread] *= -1

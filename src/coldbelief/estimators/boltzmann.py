@@ -9,7 +9,7 @@ from sklearn.utils._param_validation import Interval
 from torch import Tensor
 
 from coldbelief.errors import InputError
-from coldbelief.estimators.machine import Machine
+from coldbelief.estimators.machine import Machine, map_rows
 from coldbelief.estimators.scores import RowScores
 from coldbelief.learning.rows import ArrayRows, largest_variance
 from coldbelief.models import Model, VisibleMachine
@@ -75,8 +75,7 @@ class BoltzmannMachine(Machine):
         """The exact log pseudo-likelihood of each row in nats: the sum of log p(feature | the others)."""
         model = self._model().to(torch.float64)
         rows = ArrayRows(self._validate(X, reset=False), self._to_units)
-        scores = rows.map(lambda bits: torch.nn.functional.logsigmoid(model.fields(bits) * (2.0 * bits - 1)).sum(1))
-        return RowScores(scores.numpy(), 0.0, "exact")
+        return RowScores(map_rows(rows, model, _pseudo_likelihood).numpy(), 0.0, "exact")
 
     def _start(self, X: Any, rng: np.random.Generator) -> Model:
         n_features = X.shape[1]
@@ -119,6 +118,10 @@ class BoltzmannMachine(Machine):
             nodes, edges = _nodes_and_edges(self.graph)
             settings["graph"] = [*edges, *((node, node) for node in nodes)]  # a loop only lists its node
         return settings
+
+
+def _pseudo_likelihood(model: Model, bits: Tensor) -> Tensor:
+    return torch.nn.functional.logsigmoid(model.fields(bits) * (2.0 * bits - 1)).sum(1)
 
 
 def _nodes_and_edges(graph: Any) -> tuple[list[Any], list[tuple[Any, ...]]]:

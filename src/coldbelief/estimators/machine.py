@@ -2,6 +2,7 @@
 
 import json
 from abc import abstractmethod
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from numbers import Integral, Real
 from pathlib import Path
@@ -15,17 +16,20 @@ from sklearn.utils._param_validation import Interval, StrOptions
 from sklearn.utils.validation import check_is_fitted, validate_data
 from torch import Tensor
 
+from coldbelief.devices import device_for
 from coldbelief.errors import InputError
 from coldbelief.estimators.base import Estimator
 from coldbelief.estimators.scores import RowScores, Score
+from coldbelief.kernels import kernel_device
 from coldbelief.learning.batches import stream, updates_per_epoch
 from coldbelief.learning.checkpoint import Checkpoint, Tensors, nest, unnest
 from coldbelief.learning.pretrain import Learner, Rule, pretrain
-from coldbelief.learning.rows import NUMBERS, ArrayRows, as_table
+from coldbelief.learning.rows import CHUNK, NUMBERS, ArrayRows, as_table
 from coldbelief.learning.threads import reproducible_threads
 from coldbelief.models import Model
 from coldbelief.samplers import Sampler, partition
 from coldbelief.samplers.annealer import announce
+from coldbelief.samplers.base import MIN_PARTICLES
 from coldbelief.samplers.names import opened, sampler_for, to_json
 
 _AUTO_EPOCHS, _AUTO_UPDATES = 10, 1000
@@ -123,7 +127,7 @@ class Machine(Estimator):
 
     def gibbs(self, v: Any, n_steps: int = 1) -> np.ndarray:
         """The visible units after ``n_steps`` Gibbs steps from ``v``, of shape (chains, features) or (features,)."""
-        model = self._snapshot().model
+        snapshot = self._snapshot()
         values = v.toarray() if sparse.issparse(v) else np.asarray(v)
         if values.dtype not in NUMBERS:
             values = check_array(values, ensure_2d=False).astype(float)
@@ -134,7 +138,9 @@ class Machine(Estimator):
         if values.dtype.kind == "f" and not np.isfinite(values).all():
             raise InputError("v contains NaN or infinity.")
         rows = torch.from_numpy(np.array(values, ndmin=2, order="C"))
-        return self._from_units(model.gibbs(self._to_units(rows), int(n_steps), self._random())).reshape(values.shape)
+        model = snapshot.on(kernel_device(len(rows) * int(n_steps) * snapshot.model.sweep_work))
+        visible = model.gibbs(self._to_units(rows).to(model.device), int(n_steps), self._random())
+        return self._from_units(visible.cpu()).reshape(values.shape)
 
     def sample(self, n_samples: int = 1) -> np.ndarray:
         """Rows drawn from the model: by `Exact` or `Annealer` if that is the sampler, else by a long bridge."""
@@ -163,7 +169,7 @@ class Machine(Estimator):
         log_z = self._log_partition(
             method, n_chains, n_steps, self._rows(X).survey() if method == "reverse_ais" else None
         )
-        free_energy = ArrayRows(X, lambda rows: self._to_units(rows.double())).map(model.free_energy)
+        free_energy = map_rows(ArrayRows(X, lambda rows: self._to_units(rows.double())), model, type(model).free_energy)
         return RowScores(-free_energy.numpy() - log_z - self._log_volume, log_z.error, log_z.method)
 
     def score(self, X: Any, y: Any = None) -> Score:
@@ -216,7 +222,7 @@ class Machine(Estimator):
             copies = tuple(parameter.clone() for parameter in self._model().parameters)
             if not all(copy.isfinite().all() for copy in copies):
                 raise InputError("The model's parameters contain NaN or infinity.")
-            self._kept = kept = _Snapshot([copy.numpy() for copy in copies], self._model_of(copies), {})
+            self._kept = kept = _Snapshot([copy.numpy() for copy in copies], self._model_of(copies), {}, {})
         return kept
 
     def _reset_random(self) -> None:
@@ -261,9 +267,10 @@ class Machine(Estimator):
         if not isinstance(n_samples, Integral) or n_samples < 1:
             raise InputError(f"n_samples must be a whole number of at least 1, not {n_samples!r}.")
         with reproducible_threads(), opened(self.sampler):
-            return model.draw_visible(
-                self._sampler(model).sample(model, int(n_samples), self._random()), self._random()
-            )
+            sampler = self._sampler(model)
+            if sampler.runs_on_gpu:
+                model = model.to(kernel_device(max(int(n_samples), MIN_PARTICLES) * model.sweep_work))
+            return model.draw_visible(sampler.sample(model, int(n_samples), self._random()), self._random()).cpu()
 
     def _log_partition(
         self, method: partition.Method, n_chains: int, n_steps: int | None, data: Tensor | None
@@ -304,3 +311,15 @@ class _Snapshot(NamedTuple):
     arrays: list[np.ndarray]
     model: Model
     log_partitions: dict[tuple[Any, ...], Score]
+    copies: dict[torch.device, Model]
+
+    def on(self, device: torch.device) -> Model:
+        if device not in self.copies:
+            self.copies[device] = self.model.to(device)
+        return self.copies[device]
+
+
+def map_rows(rows: ArrayRows, model: Model, function: Callable[[Any, Tensor], Tensor]) -> Tensor:
+    """``function(model, chunk)`` for all the rows, on a GPU if that gains."""
+    placed = model.to(device_for(min(len(rows), CHUNK) * model.parameters[0].numel()))
+    return rows.map(lambda chunk: function(placed, chunk.to(placed.device)).cpu())

@@ -4,6 +4,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from numbers import Integral, Real
 from typing import Any, ClassVar, Self
 
@@ -14,7 +15,7 @@ from sklearn.utils._param_validation import Interval, StrOptions
 from torch import Tensor
 
 from coldbelief.errors import InputError
-from coldbelief.estimators.machine import Machine
+from coldbelief.estimators.machine import Machine, map_rows
 from coldbelief.estimators.scores import RowScores
 from coldbelief.learning.pretrain import Rule, suitable_rate
 from coldbelief.learning.rows import ArrayRows, holds_probabilities, mean_and_scale
@@ -122,7 +123,7 @@ class RBM(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Machine):
         """The probability that each hidden unit is on, of shape (rows, n_components)."""
         model = self._restricted()
         X = self._validate(X, reset=False)
-        hidden = ArrayRows(X, self._to_units).map(model.hidden_means).numpy()
+        hidden = map_rows(ArrayRows(X, self._to_units), model, RestrictedModel.hidden_means).numpy()
         return hidden.astype(np.float32 if X.dtype == np.float32 else np.float64, copy=False)
 
     def score_samples(self, X: Any) -> RowScores:
@@ -134,9 +135,11 @@ class RBM(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Machine):
         model = self._restricted()
         rows = ArrayRows(self._validate(X, reset=False), self._to_units)
         if not isinstance(model, BinaryRBM):
-            return RowScores(-rows.map(model.free_energy).numpy(), None, "unnormalised")
+            return RowScores(-map_rows(rows, model, GaussianRBM.free_energy).numpy(), None, "unnormalised")
         exact = model.weights.numel() <= 8192 or model.n_visible <= 4
-        scores = rows.map(lambda chunk: model.pseudo_likelihood(chunk, model.n_visible if exact else 4)).numpy()
+        scores = map_rows(
+            rows, model, partial(BinaryRBM.pseudo_likelihood, n_features=model.n_visible if exact else 4)
+        ).numpy()
         return (
             RowScores(scores.astype(float), 0.0, "exact")
             if exact

@@ -22,7 +22,7 @@ _NAT = 6144  # one nat in the pool of magnitudes, whose largest is 10.4 nats
 _PRIME = 1019  # 3 modulo 4, so its quadratic residues have a flat autocorrelation
 # With one nat at most this many field units, a threshold and the strongest bond still fit in 16 bits.
 _MAX_UNITS_PER_NAT = 1024
-_MAX_BOND = 5.0
+MAX_BOND = 5.0
 
 
 def anneal(
@@ -63,7 +63,7 @@ def _schedule(betas: np.ndarray, bonds: np.ndarray) -> np.ndarray:
     units_per_nat = 1 / np.maximum(2 * betas, 2.0**-15 / _MAX_UNITS_PER_NAT)
     shift = np.ceil(np.log2(units_per_nat / _MAX_UNITS_PER_NAT)).clip(0)
     units_per_nat /= 2**shift
-    columns = shift, units_per_nat * 2**16 / _NAT, 2 * np.minimum(bonds, _MAX_BOND) * units_per_nat
+    columns = shift, units_per_nat * 2**16 / _NAT, 2 * np.minimum(bonds, MAX_BOND) * units_per_nat
     return np.rint(np.stack(columns, axis=1)).astype(np.int16)
 
 

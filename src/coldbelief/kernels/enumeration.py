@@ -20,9 +20,9 @@ from coldbelief.kernels.simd import load, lowest_bit, pack, splat, store, total,
 
 _LOG_2 = math.log(2)
 # The largest logarithm of a product, by the bytes in a float, and how far below a sum a term stops counting.
-_MAX_LOG = {4: 84.0, 8: 690.0}
-_VANISHES = 40.0
-_NOTHING = -(2**28)
+MAX_LOG = {4: 84.0, 8: 690.0}
+VANISHES = 40.0
+NOTHING = -(2**28)
 _HEADROOM = 16
 _MOST_BITS = 36
 _MOST_GROUPS = 8
@@ -55,6 +55,11 @@ def weighted_means(
     return _sum(low, high, low_bias, high_bias, True, single, log_known)
 
 
+def negligible_share(size: int) -> float:
+    """Of the total weight, for floats of ``size`` bytes."""
+    return float(np.finfo(f"f{size}").epsneg) / 2**_MOST_BITS
+
+
 def _sum(
     low: np.ndarray, high: np.ndarray, low_bias: np.ndarray, high_bias: np.ndarray,
     with_means: bool, single: bool, log_known: float,
@@ -64,9 +69,9 @@ def _sum(
     least = np.maximum(low.min(axis=0), -high.max(axis=0))
     most = np.logaddexp(low.max(axis=0), -high.min(axis=0))
     middle, reach = (most + least) / 2, (most - least) / 2
-    if reach.max() + _VANISHES > _MAX_LOG[8]:
+    if reach.max() + VANISHES > MAX_LOG[8]:
         return _sum_plainly(low, high, low_bias, high_bias)
-    size = 4 if single and reach.max() + _VANISHES < _MAX_LOG[4] else 8
+    size = 4 if single and reach.max() + VANISHES < MAX_LOG[4] else 8
     real, whole, lanes = np.dtype(f"f{size}").type, np.dtype(f"i{size}").type, 256 // size
     n_blocks, width = -(-n_low // lanes), -(-(n_units + 1) * size // 32) * 32 // size
 
@@ -74,7 +79,7 @@ def _sum(
     ups, downs = (aligned_zeros(n * width, real).reshape(n, width) for n in (n_blocks * lanes, n_high))
     ups[:] = 1
     for table, logs in ((ups[:n_low], low), (downs, -high)):
-        np.exp((np.maximum(logs, least - _VANISHES) - middle).astype(real, copy=False), out=table[:, :n_units])
+        np.exp((np.maximum(logs, least - VANISHES) - middle).astype(real, copy=False), out=table[:, :n_units])
     blocks = aligned_zeros(len(ups) * n_units, real).reshape(n_blocks, n_units, lanes)
     blocks[:] = ups[:, :n_units].reshape(n_blocks, lanes, n_units).transpose(0, 2, 1)
     biases = np.r_[low_bias, np.full(len(ups) - n_low, -np.inf)], high_bias + high.sum(axis=1)
@@ -85,8 +90,8 @@ def _sum(
     shapes = ((len(ups), width), (n_groups, n_high, width)) if with_means else ((0, 0), (n_groups, 0, 0))
     by_low, by_high = (aligned_zeros(math.prod(shape), real).reshape(shape) for shape in shapes)
     bounds, sums = np.arange(n_groups + 1) * n_blocks // n_groups, np.zeros(n_groups)
-    scales = np.full(n_groups, np.clip((log_known - offset) / _LOG_2, _NOTHING, -_NOTHING), np.int64)
-    arguments = blocks, ups, downs, *starts, _safe_runs(reach, _MAX_LOG[size]), bounds, sums, scales, by_low, by_high
+    scales = np.full(n_groups, np.clip((log_known - offset) / _LOG_2, NOTHING, -NOTHING), np.int64)
+    arguments = blocks, ups, downs, *starts, _safe_runs(reach, MAX_LOG[size]), bounds, sums, scales, by_low, by_high
 
     def run_range(first: int, last: int) -> None:
         _compile(size, with_means)(first, last, *arguments, np.empty(lanes, real), np.empty(lanes, whole), real, whole)
@@ -118,7 +123,7 @@ def _sum_plainly(low: np.ndarray, high: np.ndarray, low_bias: np.ndarray, high_b
 
 def _split(logs: np.ndarray, real: Any, whole: Any) -> tuple[np.ndarray, np.ndarray]:
     """Mantissas and binary exponents of ``exp(logs)``."""
-    exponents, remainders = np.divmod(np.maximum(logs, _NOTHING), _LOG_2)
+    exponents, remainders = np.divmod(np.maximum(logs, NOTHING), _LOG_2)
     return np.exp(remainders).astype(real), exponents.astype(whole)
 
 
@@ -157,7 +162,7 @@ def _add_means(weight: Any, up: Any, down: Any, low_sums: Any, high_sums: Any, l
 @cache
 def _compile(size: int, with_means: bool) -> Any:
     lanes, unit_lanes, (digits, bias) = 256 // size, 32 // size, (23, 127) if size == 4 else (52, 1023)
-    mantissa, one, negligible = (1 << digits) - 1, bias << digits, 2.0 ** -(digits + 1 + _MOST_BITS)
+    mantissa, one, negligible = (1 << digits) - 1, bias << digits, negligible_share(size)
 
     @kernel(size, with_means)
     def sum_products(

@@ -52,7 +52,7 @@ class Checkpoint:
 
 
 def write_tensors(path: Path, tensors: Mapping[str, Tensor], metadata: dict[str, str]) -> None:
-    separate = {name: tensor.detach().contiguous().clone() for name, tensor in tensors.items()}
+    separate = {name: tensor.detach().cpu().contiguous().clone() for name, tensor in tensors.items()}
     write_atomically(path, safetensors.torch.save(separate, metadata))
 
 

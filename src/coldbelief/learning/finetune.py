@@ -2,7 +2,7 @@
 
 import copy
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim.adamw import adamw
 
+from coldbelief.devices import device_for
 from coldbelief.errors import DivergenceError
 from coldbelief.learning.batches import batches, stream, updates_per_epoch
 from coldbelief.learning.checkpoint import Checkpoint, nest, unnest
@@ -17,6 +18,7 @@ from coldbelief.learning.threads import parallel_map
 from coldbelief.progress import track
 
 _WARM_UP = 0.1
+_UPDATES_BETWEEN_WAITS = 64
 
 
 class Shard(NamedTuple):
@@ -28,6 +30,8 @@ class Shard(NamedTuple):
 
 
 class Task(Protocol):
+    """The network may be on a GPU. It moves its own inputs there, and the task moves labels to its outputs."""
+
     n_rows: int
 
     def loss(self, network: nn.Module, shard: Shard) -> Tensor:
@@ -83,7 +87,7 @@ class _Trainer(nn.Module):
         self._weights = list(network.parameters())
         self._averaged = [list(each.state_dict().values()) for each in (self.average, network)]
 
-    def step(self, task: Task, rows: np.ndarray, update: int, schedule: Schedule, seed: int) -> float:
+    def step(self, task: Task, rows: np.ndarray, update: int, schedule: Schedule, seed: int) -> Tensor:
         parts = np.array_split(rows, min(schedule.n_shards, max(len(rows) // 4, 1)))
         shards = [Shard(part, stream(seed, "augment", update, index), index == 0) for index, part in enumerate(parts)]
 
@@ -103,7 +107,7 @@ class _Trainer(nn.Module):
                 self._adamw(gradients, update, schedule)
             memory = min(update + 1.0, max(schedule.n_updates / schedule.n_checks / 2, 1.0))
             torch._foreach_lerp_(self._averaged[0], self._averaged[1], 1.0 if schedule.heavy_ball else 1 / memory)
-        return float(loss)
+        return loss
 
     def _roll(self, gradients: list[Tensor], rate: float, rule: HeavyBall) -> None:
         for weight, velocity, gradient in zip(self._weights, self.first_moments, gradients, strict=True):
@@ -115,16 +119,46 @@ class _Trainer(nn.Module):
             gradient if gradient.stride() == weight.stride() else torch.empty_like(weight).copy_(gradient)
             for gradient, weight in zip(gradients, self._weights, strict=True)
         ]
+        steps = torch.full((len(gradients),), float(update), dtype=torch.float32, device=gradients[0].device)
         adamw(
             list(self._weights), gradients, list(self.first_moments), list(self.second_moments), [],
-            [torch.tensor(float(update)) for _ in gradients], fused=True, amsgrad=False, beta1=0.9, beta2=0.99,
+            list(steps), fused=True, amsgrad=False, beta1=0.9, beta2=0.99,
             lr=schedule.rate(update), weight_decay=schedule.weight_decay, eps=1e-8, maximize=False,
         )  # fmt: skip
 
 
 def finetune(network: nn.Module, task: Task, schedule: Schedule, seed: int, checkpoint: Checkpoint) -> list[float]:
-    """Train the network in place, or go on from the checkpoint. Returns the validation loss at each check."""
-    trainer, done = _Trainer(network), 0
+    """Train the network in place, or go on from the checkpoint. Returns the validation loss at each check.
+
+    Large work is done on a GPU, but the network comes and goes on the CPU.
+    """
+    device = device_for(math.inf)
+    if device.type != "cpu":
+        device = device_for(_work_of_update(network, task, schedule))
+    if device.type == "cpu":
+        return _finetune(network, task, schedule, seed, checkpoint, 1)
+    try:
+        whole_batches = replace(schedule, n_shards=1)
+        return _finetune(network.to(device), task, whole_batches, seed, checkpoint, _UPDATES_BETWEEN_WAITS)
+    finally:
+        network.cpu()
+
+
+def _work_of_update(network: nn.Module, task: Task, schedule: Schedule) -> float:
+    """Multiply-adds, counted on one batch's forward pass. The backward pass takes twice as many again."""
+    from torch.utils.flop_counter import FlopCounterMode
+
+    shard = Shard(np.arange(min(schedule.batch_size, task.n_rows)), np.random.default_rng(0), leads=False)
+    with torch.no_grad(), FlopCounterMode(display=False) as counter:
+        task.loss(network, shard)
+    return 3 * counter.get_total_flops() / 2
+
+
+def _finetune(
+    network: nn.Module, task: Task, schedule: Schedule, seed: int, checkpoint: Checkpoint, interval: int
+) -> list[float]:
+    """Training losses are looked at every ``interval`` updates, since looking makes a GPU's queue run dry."""
+    trainer, done, unread = _Trainer(network), 0, []
     losses: list[float] = []
     if saved := checkpoint.load():
         trainer.load_state_dict(unnest(saved, "trainer"))
@@ -132,10 +166,14 @@ def finetune(network: nn.Module, task: Task, schedule: Schedule, seed: int, chec
 
     remaining = batches(task.n_rows, schedule.batch_size, seed, range(done, schedule.n_updates))
     for update, rows in track("Fine-tuning", remaining, schedule.n_updates, done):
-        if not math.isfinite(trainer.step(task, rows, update, schedule, seed)):
+        unread.append(trainer.step(task, rows, update, schedule, seed))
+        done = update + 1
+        if done % interval and done < schedule.n_updates and not schedule.checks_after(update):
+            continue
+        if not math.isfinite(torch.stack(unread).sum()):
             epoch = update // updates_per_epoch(task.n_rows, schedule.batch_size) + 1
             raise DivergenceError(f"Fine-tuning diverged in epoch {epoch}. Lower the learning rate.")
-        done = update + 1
+        unread.clear()
         if schedule.checks_after(update):
             loss = task.validation_loss(trainer.average)
             if loss is None or loss < min(losses, default=math.inf):

@@ -4,35 +4,32 @@ from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from coldbelief.errors import ChipError, DivergenceError
+from coldbelief.kernels import kernel_device
 from coldbelief.learning import threads
 from coldbelief.learning.batches import batches, stream, updates_per_epoch
 from coldbelief.learning.checkpoint import Checkpoint, Tensors, nest, unnest
-from coldbelief.learning.rows import largest_variance
+from coldbelief.learning.rows import Rows, feeder, largest_variance
 from coldbelief.models import GaussianRBM, Model, Moments
+from coldbelief.models.base import Number
 from coldbelief.progress import track
-from coldbelief.samplers import Sampler
+from coldbelief.samplers import Annealer, Exact, Sampler
 from coldbelief.samplers.base import State
 
 _MEAN_RATE = 0.05
 _WORTH_A_THREAD = 5_000_000
 # No useful model comes near this root-mean-square weight, and a runaway passes it long before it overflows.
 _DIVERGED = 100.0
+_UPDATES_BETWEEN_WAITS = 64
 
 History = dict[str, list[float]]
 """The sampler's diagnostics, each with a value for every update."""
-
-
-class Rows(Protocol):
-    def __len__(self) -> int: ...
-
-    def __getitem__(self, rows: Any) -> Tensor: ...
 
 
 @dataclass(frozen=True)
@@ -54,9 +51,11 @@ class Rule:
     decay: bool = True
     yields: bool = False
 
-    def rate(self, progress: float, fastest: float) -> float:
+    def rate(self, progress: float, fastest: Number) -> Number:
         """With ``yields``, no more than the sampler says that it can follow."""
-        rate = min(self.learning_rate, fastest) if self.yields else self.learning_rate
+        rate: Number = self.learning_rate
+        if self.yields:
+            rate = fastest.clamp(max=rate) if isinstance(fastest, Tensor) else min(rate, fastest)
         return rate * (min(1.0, 2 * (1 - progress)) if self.decay else 1.0)
 
 
@@ -82,6 +81,11 @@ class Learner(NamedTuple):
         model = self.model.with_parameters(parameters) if parameters else self.model
         return Learner(model, velocity, means, unnest(tensors, "sampler"), int(tensors.get("n_updates", 0)))
 
+    def to(self, device: torch.device) -> "Learner":
+        velocity, means = (tuple(part.to(device) for part in parts) for parts in (self.velocity, self.means))
+        state = {name: part.to(device) for name, part in self.sampler_state.items()}
+        return Learner(self.model.to(device), velocity, means, state, self.n_updates)
+
 
 def suitable_rate(model: Model, sample: Tensor, batch_size: int) -> float:
     """A learning rate for this model on rows like these.
@@ -96,11 +100,11 @@ def suitable_rate(model: Model, sample: Tensor, batch_size: int) -> float:
 
 def update(
     learner: Learner, batch: Tensor, sampler: Sampler, rule: Rule, progress: float, rng: np.random.Generator
-) -> tuple[Learner, dict[str, float]]:
+) -> tuple[Learner, dict[str, Number]]:
     """One step up the likelihood. Each phase is averaged over its own count."""
     model = learner.model
     positive_phase: Callable[[], Moments] = partial(model.data_moments, batch)
-    if len(batch) * model.parameters[0].numel() > _WORTH_A_THREAD:
+    if batch.is_cpu and len(batch) * model.parameters[0].numel() > _WORTH_A_THREAD:
         positive_phase = threads.start(positive_phase)
     estimate = sampler.estimate(model, batch, learner.sampler_state, rng)
     data = positive_phase()
@@ -116,7 +120,10 @@ def update(
     step = model.centre(tuple(gradient), means) if rule.centred else tuple(gradient)
     velocity = _blend(step, learner.velocity, rule.momentum) if learner.velocity and rule.momentum else step
     rate = rule.rate(progress, estimate.fastest_rate)
-    parameters = tuple(torch.add(old, move, alpha=rate) for old, move in zip(model.parameters, velocity, strict=True))
+    parameters = tuple(
+        torch.addcmul(old, move, rate) if isinstance(rate, Tensor) else torch.add(old, move, alpha=rate)
+        for old, move in zip(model.parameters, velocity, strict=True)
+    )
     if rule.shrink:
         parameters[0].sub_(model.parameters[0], alpha=rule.shrink)
     after = Learner(model.with_parameters(parameters), velocity, means, estimate.state, learner.n_updates + 1)
@@ -135,34 +142,58 @@ def pretrain(
     layer: str,
     checkpoint: Checkpoint,
 ) -> tuple[Learner, History]:
-    """Make ``n_updates`` more updates, or go on from the checkpoint to the same end."""
+    """Make ``n_updates`` more updates, or go on from the checkpoint to the same end.
+
+    Large work is done on a GPU, but the learner comes and goes on the CPU.
+    """
     history: History = defaultdict(list)
     first = learner.n_updates
     if saved := checkpoint.load():
         learner = learner.restored(saved)
         history.update({name: values.tolist() for name, values in unnest(saved, "history").items()})
 
+    # Both phases' products and a few sweeps come to about eight passes over the weights for each row.
+    work = 8 * min(batch_size, len(rows)) * learner.model.parameters[0].numel()
+    home = learner.model.device
+    device = kernel_device(work) if sampler.runs_on_gpu else home
+    learner, done = learner.to(device), learner.n_updates - first
+    batch_of = feeder(rows, device, (n_updates - done) * batch_size)
+    # Looking at results makes a GPU's queue run dry, but these two samplers wait for it in any case.
+    interval = 1 if device == home or isinstance(sampler, Annealer | Exact) else _UPDATES_BETWEEN_WAITS
+    unread: dict[str, list[Number]] = defaultdict(list)
+
+    def catch_up() -> None:
+        epoch = (learner.n_updates - first - 1) // updates_per_epoch(len(rows), batch_size) + 1
+        _stop_if_diverged(learner.model, layer, epoch, rule)
+        for name, values in unread.items():
+            history[name] += _read(values)
+        unread.clear()
+
     def save() -> None:
         columns = {name: torch.tensor(values, dtype=torch.float64) for name, values in history.items()}
         checkpoint.save({**learner.to_tensors(), **nest(history=columns)})
 
-    done = learner.n_updates - first
     remaining = batches(len(rows), batch_size, seed, range(done, n_updates))
     for number, chosen in track(f"Pre-training {layer}", remaining, n_updates, done):
         rng = stream(seed, "sample", learner.n_updates)
         try:
-            learner, diagnostics = update(learner, rows[chosen], sampler, rule, number / n_updates, rng)
+            learner, diagnostics = update(learner, batch_of(chosen), sampler, rule, number / n_updates, rng)
         except ChipError:
             save()
             raise
-        _stop_if_diverged(learner.model, layer, number // updates_per_epoch(len(rows), batch_size) + 1, rule)
         for name, value in diagnostics.items():
-            history[name].append(float(value))
-        if checkpoint.due:
-            save()
+            unread[name].append(value)
+        if (number + 1) % interval == 0 or number + 1 == n_updates:
+            catch_up()
+            if checkpoint.due:
+                save()
     if checkpoint.path:
         save()
-    return learner, dict(history)
+    return learner.to(home), dict(history)
+
+
+def _read(values: list[Any]) -> list[float]:
+    return torch.stack(values).tolist() if isinstance(values[0], Tensor) else [float(value) for value in values]
 
 
 def _blend(old: Moments, new: Moments, share: float) -> Moments:

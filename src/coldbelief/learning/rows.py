@@ -2,20 +2,28 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import torch
 from scipy import sparse
 from torch import Tensor
 
+from coldbelief import devices
 from coldbelief.learning.threads import parallel_map, reproducible_threads
 
 NUMBERS = [np.float64, np.float32, np.uint8, np.bool_]
 """Types that are used as they come. Any other becomes the first."""
 
-_CHUNK = 1024
+CHUNK = 1024
 _SURVEYED = 2048
+_SHARE_OF_MEMORY = 0.25
+
+
+class Rows(Protocol):
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, rows: Any) -> Tensor: ...
 
 
 @dataclass(frozen=True)
@@ -35,7 +43,7 @@ class ArrayRows:
 
     def map(self, function: Callable[[Tensor], Tensor]) -> Tensor:
         """The function's results for all rows, in order."""
-        chunks = [slice(start, start + _CHUNK) for start in range(0, len(self), _CHUNK)]
+        chunks = [slice(start, start + CHUNK) for start in range(0, len(self), CHUNK)]
         with reproducible_threads():
             return torch.cat(
                 list((parallel_map if len(chunks) > 1 else map)(lambda rows: function(self[rows]), chunks))
@@ -46,6 +54,19 @@ class ArrayRows:
         if len(self) <= _SURVEYED:
             return self[:]
         return self[np.sort(np.random.default_rng(0).choice(len(self), _SURVEYED, replace=False))]
+
+
+def feeder(rows: Rows, device: torch.device, n_visits: int) -> Callable[[np.ndarray], Tensor]:
+    """From row numbers to those rows on the device. They are kept there if they fit and ``n_visits`` repays it."""
+    if device.type == "cpu":
+        return rows.__getitem__
+    first = rows[np.arange(1)]
+    if n_visits <= len(rows) or first.nbytes * len(rows) > _SHARE_OF_MEMORY * devices.free_bytes(device):
+        return lambda chosen: devices.send(rows[chosen], device)
+    kept = first.new_empty((len(rows), *first.shape[1:]), device=device)
+    for start in range(0, len(rows), CHUNK):
+        kept[start : start + CHUNK].copy_(rows[np.arange(start, min(start + CHUNK, len(rows)))], non_blocking=True)
+    return lambda chosen: kept.index_select(0, devices.send(chosen, device))
 
 
 def as_table(X: Any) -> Any:

@@ -9,6 +9,9 @@ from torch import Tensor
 
 from coldbelief.models.ising import Ising
 
+Number = float | Tensor
+"""On a GPU a number may stay a tensor, since reading it would wait for all the work that is queued."""
+
 Moments = tuple[Tensor, ...]
 """Expected derivatives of the log weight, one tensor for each of a model's parameters."""
 
@@ -22,12 +25,15 @@ class Model(ABC):
 
     parameters: tuple[Tensor, ...]
     has_annealing_base: ClassVar[bool] = False
-    # The most bits that vary among the rows of ``low`` or of ``high``, where cores are enumerated.
-    tile_bits: ClassVar[int] = 11
 
     @property
     @abstractmethod
     def n_bits(self) -> int: ...
+
+    @property
+    @abstractmethod
+    def sweep_work(self) -> int:
+        """Multiply-adds in one sweep of one state."""
 
     @abstractmethod
     def with_parameters(self, parameters: tuple[Tensor, ...]) -> Self: ...
@@ -45,7 +51,7 @@ class Model(ABC):
         """Log odds of each bit given all the others, of shape (states, bits)."""
 
     @abstractmethod
-    def sweep(self, states: Tensor, beta: float, n_sweeps: int, rng: np.random.Generator) -> Tensor:
+    def sweep(self, states: Tensor, beta: Number, n_sweeps: int, rng: np.random.Generator) -> Tensor:
         """Gibbs sweeps that leave ``exp(beta * log_weight)`` invariant."""
 
     @abstractmethod
@@ -80,12 +86,28 @@ class Model(ABC):
     def dtype(self) -> torch.dtype:
         return self.parameters[0].dtype
 
-    def to(self, dtype: torch.dtype) -> Self:
-        return self.with_parameters(tuple(parameter.to(dtype) for parameter in self.parameters))
+    @property
+    def device(self) -> torch.device:
+        """States and data must be there too. Chance always comes from a NumPy generator."""
+        return self.parameters[0].device
+
+    def to(self, target: torch.dtype | torch.device) -> Self:
+        if target in (self.dtype, self.device):
+            return self
+        return self.with_parameters(tuple(parameter.to(target) for parameter in self.parameters))
 
     @property
     def n_core(self) -> int:
         return self.n_bits
+
+    @property
+    def tile_bits(self) -> int:
+        """The most bits that should vary among the rows of ``low`` or of ``high``, where cores are enumerated."""
+        return 11
+
+    @property
+    def enumeration_work(self) -> int:
+        return 2**self.n_core * (self.n_bits - self.n_core or 128)
 
     def core_log_weight(self, core: Tensor) -> Tensor:
         return self.log_weight(core)
@@ -120,21 +142,36 @@ class Model(ABC):
 
     def annealing_base(self, states: Tensor) -> Tensor:
         """The ``base`` that suits a model with these typical states. It is zero unless ``has_annealing_base``."""
-        return torch.zeros(self.n_bits, dtype=self.dtype)
-
-
-def all_bits(n_bits: int) -> Tensor:
-    return bits_of(torch.arange(2**n_bits), n_bits)
+        return self.parameters[0].new_zeros(self.n_bits)
 
 
 def bits_of(numbers: Tensor, n_bits: int) -> Tensor:
-    return (numbers[:, None] >> torch.arange(n_bits) & 1).to(torch.uint8)
+    return (numbers[:, None] >> torch.arange(n_bits, device=numbers.device) & 1).to(torch.uint8)
+
+
+def as_number(value: Tensor) -> Number:
+    return float(value) if value.is_cpu else value
 
 
 def draw_bits(probabilities: Tensor, rng: np.random.Generator) -> Tensor:
-    uniform = torch.from_numpy(rng.random(probabilities.shape, dtype=np.float32))
+    if probabilities.is_cpu:
+        uniform = torch.from_numpy(rng.random(probabilities.shape, dtype=np.float32))
+    else:
+        device = probabilities.device
+        uniform = torch.rand(probabilities.shape, generator=_generator(device, rng), device=device)
     return (uniform < probabilities).view(torch.uint8)
 
 
+def draw_normal(means: Tensor, rng: np.random.Generator) -> Tensor:
+    """Add noise of unit variance, in place."""
+    if means.is_cpu:
+        return means.add_(torch.from_numpy(rng.standard_normal(means.shape, dtype=np.float32)))
+    return means.add_(torch.randn(means.shape, generator=_generator(means.device, rng), device=means.device))
+
+
+def _generator(device: torch.device, rng: np.random.Generator) -> torch.Generator:
+    return torch.Generator(device).manual_seed(int(rng.integers(2**63)))
+
+
 def row_weights(rows: Tensor, weights: Tensor | None) -> Tensor:
-    return torch.full((len(rows),), 1 / len(rows), dtype=rows.dtype) if weights is None else weights.to(rows.dtype)
+    return rows.new_full((len(rows),), 1 / len(rows)) if weights is None else weights.to(rows.dtype)

@@ -8,7 +8,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import logsigmoid
 
-from coldbelief.models.base import Moments, draw_bits
+from coldbelief.devices import send
+from coldbelief.kernels import kernels_on, native
+from coldbelief.models.base import Moments, Number, draw_bits
 from coldbelief.models.ising import Ising
 from coldbelief.models.restricted import RestrictedModel, sum_out
 
@@ -17,7 +19,6 @@ class BinaryRBM(RestrictedModel):
     """Log weight ``a . v + b . h + h . W v``. A state is the visible bits, then the hidden ones."""
 
     has_annealing_base = True
-    tile_bits = 12
 
     @classmethod
     def initial(cls, visible_mean: Tensor, n_hidden: int, rng: np.random.Generator) -> Self:
@@ -28,16 +29,18 @@ class BinaryRBM(RestrictedModel):
     def n_bits(self) -> int:
         return self.n_visible + self.n_hidden
 
+    @property
+    def sweep_work(self) -> int:
+        return 2 * self.weights.numel()
+
     @cached_property
     def _kernel(self) -> Any:
-        from coldbelief.kernels.gibbs import GibbsKernel
-
-        return GibbsKernel(*(parameter.numpy() for parameter in self.parameters))
+        return kernels_on(self.device, "gibbs").GibbsKernel(*map(native, self.parameters))
 
     def ising(self) -> Ising:
-        biases = torch.cat([self.visible_bias, self.hidden_bias]).numpy()
+        biases = torch.cat([self.visible_bias, self.hidden_bias]).cpu().numpy()
         layers = self.n_visible, self.n_hidden
-        return Ising.from_bits(biases, *_all_pairs(*layers), self.weights.numpy().ravel(), layers)
+        return Ising.from_bits(biases, *_all_pairs(*layers), self.weights.cpu().numpy().ravel(), layers)
 
     def log_weight(self, states: Tensor) -> Tensor:
         visible, hidden = self._layers(states.to(self.dtype))
@@ -47,15 +50,16 @@ class BinaryRBM(RestrictedModel):
         visible, hidden = self._layers(states)
         return torch.cat([self.visible_fields(hidden), self.hidden_fields(visible)], dim=1)
 
-    def sweep(self, states: Tensor, beta: float, n_sweeps: int, rng: np.random.Generator) -> Tensor:
-        return torch.from_numpy(self._kernel.sweep(states.numpy()[:, : self.n_visible], beta, n_sweeps, rng))
+    def sweep(self, states: Tensor, beta: Number, n_sweeps: int, rng: np.random.Generator) -> Tensor:
+        return torch.as_tensor(self._kernel.sweep(native(states)[:, : self.n_visible], beta, n_sweeps, rng))
 
     def gibbs(self, visible: Tensor, n_steps: int, rng: np.random.Generator) -> Tensor:
-        values = visible.numpy()
+        values = native(visible)
         bits = values > 0
-        if n_steps and not (bits == values).all():
-            bits, n_steps = super().gibbs(visible, 1, rng).numpy(), n_steps - 1
-        return torch.from_numpy(self._kernel.sweep(bits, 1.0, n_steps, rng)[:, : self.n_visible] if n_steps else bits)
+        # A step by matrix products suits any values, and a GPU takes it sooner than say whether they are all bits.
+        if n_steps and not (visible.is_cpu and (bits == values).all()):
+            bits, n_steps = native(super().gibbs(visible, 1, rng)), n_steps - 1
+        return torch.as_tensor(self._kernel.sweep(bits, 1.0, n_steps, rng)[:, : self.n_visible] if n_steps else bits)
 
     def visible_means(self, hidden: Tensor) -> Tensor:
         return self.visible_fields(hidden).sigmoid_()
@@ -75,8 +79,8 @@ class BinaryRBM(RestrictedModel):
     def pseudo_likelihood(self, visible: Tensor, n_features: int) -> Tensor:
         """The sum of log p(v_i | the others), from ``n_features`` of its terms, chosen by each row's own values."""
         visible = visible.to(self.dtype)
-        fields, rows = self.hidden_fields(visible), torch.arange(len(visible))
-        mixers = torch.from_numpy(np.random.default_rng(0).integers(2**20, size=self.n_visible)).double()
+        fields, rows = self.hidden_fields(visible), torch.arange(len(visible), device=self.device)
+        mixers = send(np.random.default_rng(0).integers(2**20, size=self.n_visible), self.device).double()
         first = ((visible * 255).round().double() @ mixers).long()
         before, terms, columns = sum_out(fields), [], self.weights.T.contiguous()
         for term in range(n_features):
@@ -90,6 +94,11 @@ class BinaryRBM(RestrictedModel):
     def n_core(self) -> int:
         return min(self.n_visible, self.n_hidden)
 
+    @property
+    def tile_bits(self) -> int:
+        # A GPU needs far more states to be kept busy, as far as the tables of the other layer's fields allow.
+        return 12 if self.device.type == "cpu" else min(16, 24 - (self.n_bits - self.n_core).bit_length())
+
     def core_log_weight(self, core: Tensor) -> Tensor:
         if self.n_core == self.n_visible:
             return -self.free_energy(core)
@@ -101,16 +110,12 @@ class BinaryRBM(RestrictedModel):
         return torch.cat([self.visible_given(core, rng), core], dim=1)
 
     def log_partition_over(self, low: Tensor, high: Tensor) -> float:
-        from coldbelief.kernels.enumeration import log_sum_of_products
-
-        return log_sum_of_products(*(part.numpy() for part in self._halves(low, high)))
+        return kernels_on(self.device, "enumeration").log_sum_of_products(*map(native, self._halves(low, high)))
 
     def moments_over(self, low: Tensor, high: Tensor, log_known: float) -> tuple[float, Moments]:
-        from coldbelief.kernels.enumeration import weighted_means
-
-        halves = (part.numpy() for part in self._halves(low, high))
-        log_total, *sums = weighted_means(*halves, self.dtype == torch.float32, log_known)
-        by_low, by_high = map(torch.from_numpy, sums)
+        halves, single = map(native, self._halves(low, high)), self.dtype == torch.float32
+        log_total, *sums = kernels_on(self.device, "enumeration").weighted_means(*halves, single, log_known)
+        by_low, by_high = map(torch.as_tensor, sums)
         products = torch.cat([low.double().T @ by_low, high.double().T @ by_high])
         pairs, core, other = products[:, :-1], products[:, -1], by_low[:, :-1].sum(0)
         return log_total, (pairs.T, core, other) if self.n_core == self.n_visible else (pairs, other, core)
@@ -130,18 +135,15 @@ class BinaryRBM(RestrictedModel):
     def anneal(
         self, states: Tensor, betas: np.ndarray, base: Tensor, rng: np.random.Generator
     ) -> tuple[Tensor, Tensor]:
-        from coldbelief.kernels import gibbs
-
-        parameters = [parameter.numpy() for parameter in self.parameters]
-        visible, log_weights = gibbs.anneal(
-            parameters, base[: self.n_visible].numpy(), self._layers(states)[0].numpy(), betas, rng
+        visible, log_weights = kernels_on(self.device, "gibbs").anneal(
+            [*map(native, self.parameters)], native(base[: self.n_visible]), native(self._layers(states)[0]), betas, rng
         )
-        return self.states_given(torch.from_numpy(visible), rng), torch.from_numpy(log_weights)
+        return self.states_given(torch.as_tensor(visible), rng), torch.as_tensor(log_weights)
 
     def annealing_base(self, states: Tensor) -> Tensor:
         # From uniform bits, the path to a model of images crosses a phase transition that chains cannot follow.
         rates = (self._layers(states)[0].sum(0) + 0.5) / (len(states) + 1)
-        return torch.cat([rates.logit(), torch.zeros(self.n_hidden)]).to(self.dtype)
+        return torch.cat([rates.logit(), rates.new_zeros(self.n_hidden)]).to(self.dtype)
 
     def _layers(self, states: Tensor) -> tuple[Tensor, Tensor]:
         return states[:, : self.n_visible], states[:, self.n_visible :]

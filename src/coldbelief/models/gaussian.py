@@ -1,14 +1,15 @@
 """The RBM with Gaussian visible units of unit variance."""
 
 import math
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Self
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from coldbelief.models.base import Moments, draw_bits
+from coldbelief.devices import send
+from coldbelief.models.base import Moments, draw_bits, draw_normal
 from coldbelief.models.pairwise import PairwiseModel
 from coldbelief.models.restricted import RestrictedModel, sum_out
 
@@ -34,11 +35,18 @@ class GaussianRBM(RestrictedModel, PairwiseModel):
     def _matrix(self) -> Tensor:
         return (self.weights @ self.weights.T).fill_diagonal_(0)
 
+    @property
+    def sweep_work(self) -> int:
+        return self.n_hidden**2
+
+    @property
+    def _ends(self) -> tuple[Tensor, Tensor]:
+        return _all_pairs(self.n_hidden, self.device)
+
     @cached_property
-    def edges(self) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
+    def _coefficients(self) -> tuple[Tensor, Tensor]:
         biases = self.hidden_bias + self.weights @ self.visible_bias + self.weights.square().sum(1) / 2
-        first, second = np.triu_indices(self.n_hidden, 1)
-        return biases.numpy(), first, second, self._matrix.numpy()[first, second]
+        return biases, self._matrix[self._ends]
 
     def couple(self, states: Tensor) -> Tensor:
         return states.to(self.dtype) @ self._matrix
@@ -47,8 +55,7 @@ class GaussianRBM(RestrictedModel, PairwiseModel):
         return self.visible_fields(hidden)
 
     def visible_given(self, hidden: Tensor, rng: np.random.Generator) -> Tensor:
-        noise = rng.standard_normal((len(hidden), self.n_visible), dtype=np.float32)
-        return self.visible_means(hidden).add_(torch.from_numpy(noise))
+        return draw_normal(self.visible_means(hidden), rng)
 
     def draw_visible(self, states: Tensor, rng: np.random.Generator) -> Tensor:
         return self.visible_given(states, rng)
@@ -67,3 +74,9 @@ class GaussianRBM(RestrictedModel, PairwiseModel):
     def free_energy(self, visible: Tensor) -> Tensor:
         normal = (visible.to(self.dtype) - self.visible_bias).square().sum(1) + self.n_visible * math.log(2 * math.pi)
         return normal / 2 - sum_out(self.hidden_fields(visible))
+
+
+@lru_cache(maxsize=4)
+def _all_pairs(n_units: int, device: torch.device) -> tuple[Tensor, Tensor]:
+    first, second = np.triu_indices(n_units, 1)
+    return send(first, device), send(second, device)

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from coldbelief.models.base import Model, Moments
+from coldbelief.kernels import kernels_on, native
+from coldbelief.models.base import Model, Moments, Number
 from coldbelief.models.ising import Ising
 
 
@@ -19,30 +20,39 @@ class PairwiseModel(Model):
 
     @property
     @abstractmethod
-    def edges(self) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
-        """The biases, the first and second ends of each edge, and the weights."""
+    def _ends(self) -> tuple[Tensor, Tensor]:
+        """The first and second end of each edge: the same two tensors for all of one training's models."""
+
+    @property
+    @abstractmethod
+    def _coefficients(self) -> tuple[Tensor, Tensor]:
+        """The biases and the weights."""
 
     @abstractmethod
     def couple(self, states: Tensor) -> Tensor:
         """For each bit of each state, the summed weight of its edges to bits that are on."""
 
+    @property
+    def edges(self) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        biases, weights = self._coefficients
+        return biases, *self._ends, weights
+
     @cached_property
     def _kernel(self) -> Any:
-        from coldbelief.kernels.pairwise import PairwiseKernel
-
-        return PairwiseKernel(*self.edges)
+        return kernels_on(self.device, "pairwise").PairwiseKernel(*map(native, self.edges))
 
     def ising(self) -> Ising:
-        return Ising.from_bits(*self.edges, (self.n_bits,))
+        biases, first, second, weights = (part.cpu().numpy() for part in self.edges)
+        return Ising.from_bits(biases, first, second, weights, (self.n_bits,))
 
     def fields(self, states: Tensor) -> Tensor:
-        return torch.from_numpy(self.edges[0]) + self.couple(states)
+        return self._coefficients[0] + self.couple(states)
 
     def log_weight(self, states: Tensor) -> Tensor:
-        return (self.fields(states) + torch.from_numpy(self.edges[0])).mul_(states).sum(1) / 2
+        return (self.fields(states) + self._coefficients[0]).mul_(states).sum(1) / 2
 
-    def sweep(self, states: Tensor, beta: float, n_sweeps: int, rng: np.random.Generator) -> Tensor:
-        return torch.from_numpy(self._kernel.sweep(states.numpy(), beta, n_sweeps, rng))
+    def sweep(self, states: Tensor, beta: Number, n_sweeps: int, rng: np.random.Generator) -> Tensor:
+        return torch.as_tensor(self._kernel.sweep(native(states), beta, n_sweeps, rng))
 
     def log_partition_over(self, low: Tensor, high: Tensor) -> float:
         return float(self._log_weights_over(low, high).flatten().logsumexp(0))
@@ -70,8 +80,7 @@ class PairwiseModel(Model):
     def anneal(
         self, states: Tensor, betas: np.ndarray, base: Tensor, rng: np.random.Generator
     ) -> tuple[Tensor, Tensor]:
-        assert not base.any()
-        log_weights = torch.zeros(len(states), dtype=torch.float64)
+        log_weights = states.new_zeros(len(states), dtype=torch.float64)
         for beta, following in pairwise(betas.tolist()):
             states = self.sweep(states, beta, 1, rng)
             log_weights.add_(self.log_weight(states), alpha=following - beta)

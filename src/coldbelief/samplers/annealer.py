@@ -9,8 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from coldbelief.devices import send
 from coldbelief.errors import ColdbeliefError, InputError
 from coldbelief.models import Model
+from coldbelief.models.base import Number
 from coldbelief.samplers import audit, tuning
 from coldbelief.samplers.base import Estimate, Sampler, State, unweighted
 from coldbelief.samplers.bridge import Particles, bridge, bridge_from_noise
@@ -27,7 +29,7 @@ _WARM_UP_READS = 2
 class _Draw(NamedTuple):
     particles: Particles
     next_drive: Drive
-    diagnostics: dict[str, float]
+    diagnostics: dict[str, Number]
 
 
 @dataclass(eq=False, repr=False)
@@ -55,6 +57,8 @@ class Annealer(Sampler):
     chip_options : dict, optional
         More keywords for the chip's ``sample``, such as ``annealing_time``.
     """
+
+    runs_on_gpu = True
 
     chip: Any = "advantage2"
     n_samples: int = DEFAULT_SAMPLES
@@ -175,7 +179,7 @@ class Annealer(Sampler):
         def read(rival: Drive) -> Tensor:
             reads = self._read(model, self.n_samples, rival, rng)
             seconds.append(reads.chip_seconds)
-            return torch.from_numpy(reads.bits)
+            return send(reads.bits, model.device)
 
         if len(strengths) * len(factors) > 1:
             drive = tuning.calibrate(model, drive, strengths, factors, self.n_steps, read, rng)
@@ -183,9 +187,9 @@ class Annealer(Sampler):
 
     def _draw(self, model: Model, n_samples: int, drive: Drive, rng: np.random.Generator) -> _Draw:
         reads = self._read(model, n_samples, drive, rng)
-        states = torch.from_numpy(reads.bits)
+        states = send(reads.bits, model.device)
         temperature = estimate_temperature(model, states)
-        diagnostics = {
+        diagnostics: dict[str, Number] = {
             "beta": temperature.beta,
             "scale": reads.scale,
             "chain_strength": drive.chain_strength,
@@ -193,14 +197,16 @@ class Annealer(Sampler):
             "chip_seconds": reads.chip_seconds,
         }
         if self.correction == "none":
-            return _Draw(Particles(states[None], torch.zeros(1, n_samples), 1.0), drive, diagnostics)
+            return _Draw(
+                Particles(states[None], torch.zeros(1, n_samples, device=model.device), 1.0), drive, diagnostics
+            )
 
         particles = bridge(model, states[None], min(temperature.beta, 1.0), self.n_steps, rng)
         size = -(-n_samples // audit.N_POPULATIONS)
         controls = bridge_from_noise(model, audit.N_POPULATIONS, size, self.n_steps, rng)
         finding = audit.audit(model, states, particles, controls)
         diagnostics |= {
-            "effective_share": particles.effective_share,
+            "effective_share": float(particles.effective_share),
             "disagreement": finding.disagreement,
             "rejected": float(finding.rejects),
             "head_start": 0.0 if finding.rejects else finding.head_start,

@@ -49,7 +49,7 @@ def _head_start(model: Model, reads: Tensor, controls: Particles) -> float:
         return torch.cat([spins, spins[problem.first[some]] * spins[problem.second[some]]]).float() @ weights
 
     truth = statistics(controls.states.flatten(0, 1), controls.log_weights.flatten().softmax(0).float())
-    raw = statistics(reads, torch.full((len(reads),), 1 / len(reads)))
+    raw = statistics(reads, truth.new_full((len(reads),), 1 / len(reads)))
     return max(1 - math.sqrt((raw - truth).square().mean() / (truth.square().mean() + 1 / len(reads))), 0.0)
 
 

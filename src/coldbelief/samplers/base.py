@@ -4,7 +4,7 @@ import copy
 import math
 from abc import ABC, abstractmethod
 from numbers import Integral
-from typing import Any, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 from sklearn.base import BaseEstimator
@@ -12,13 +12,14 @@ from torch import Tensor
 
 from coldbelief.errors import InputError
 from coldbelief.models import Model, Moments
+from coldbelief.models.base import Number
 from coldbelief.samplers.bridge import Particles, bridge_from_noise
 
 State = dict[str, Tensor]
 """What a sampler carries from one update to the next. It is empty at first, and is checkpointed."""
 
 _SAMPLING_STEPS = 1000
-_MIN_PARTICLES = 1024
+MIN_PARTICLES = 1024
 _SEPARATING_SWEEPS = 20
 
 
@@ -27,15 +28,18 @@ class Estimate(NamedTuple):
 
     moments: Moments
     state: State
-    diagnostics: dict[str, float]
-    fastest_rate: float = math.inf
+    diagnostics: dict[str, Number]
+    fastest_rate: Number = math.inf
 
 
 class Sampler(BaseEstimator, ABC):
     """Settings only: all that changes during training is in the `State`, and all chance is in ``rng``.
 
-    Training runs inside ``with sampler:``, so a sampler can hold a connection for that long.
+    Training runs inside ``with sampler:``, so a sampler can hold a connection for that long. Only one that says it
+    ``runs_on_gpu`` is given models and batches that are there.
     """
+
+    runs_on_gpu: ClassVar[bool] = False
 
     @abstractmethod
     def estimate(self, model: Model, batch: Tensor, state: State, rng: np.random.Generator) -> Estimate:
@@ -43,7 +47,7 @@ class Sampler(BaseEstimator, ABC):
 
     def sample(self, model: Model, n_samples: int, rng: np.random.Generator) -> Tensor:
         """States of the model, drawn without data or history. By default, through a long bridge."""
-        particles = bridge_from_noise(model, 1, max(n_samples, _MIN_PARTICLES), _SAMPLING_STEPS, rng)
+        particles = bridge_from_noise(model, 1, max(n_samples, MIN_PARTICLES), _SAMPLING_STEPS, rng)
         return unweighted(model, particles, n_samples, rng)
 
     def prepare(self, model: Model) -> None:

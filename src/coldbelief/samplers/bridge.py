@@ -7,7 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from coldbelief.devices import send
+from coldbelief.kernels import kernels_on
 from coldbelief.models import Model, Moments
+from coldbelief.models.base import Number, as_number
 
 _RESAMPLE_BELOW = 0.5
 
@@ -22,7 +25,7 @@ class Particles(NamedTuple):
 
     states: Tensor
     log_weights: Tensor
-    effective_share: float
+    effective_share: Number
 
     def moments(self, model: Model) -> Moments:
         """Of all the populations together."""
@@ -33,7 +36,7 @@ class Particles(NamedTuple):
 
     def resample(self, n_samples: int, rng: np.random.Generator) -> Tensor:
         chosen = _systematic(self.log_weights.reshape(1, -1).softmax(1), n_samples, rng)[0]
-        return self.states.flatten(0, 1)[chosen[rng.permutation(n_samples)]]
+        return self.states.flatten(0, 1)[chosen[send(rng.permutation(n_samples), chosen.device)]]
 
 
 def bridge(
@@ -45,27 +48,37 @@ def bridge(
     """
     n_populations, size, _ = states.shape
     states = states.flatten(0, 1)
-    log_weights = torch.zeros(n_populations, size, dtype=torch.float64)
-    own = torch.arange(n_populations * size).view(n_populations, size)
-    rise, lowest = (end - beta) / n_steps, 1.0
+    log_weights = states.new_zeros((n_populations, size), dtype=torch.float64)
+    rise, shares = (end - beta) / n_steps, []
     for step in range(1, n_steps + 1):
-        log_weights.add_(model.log_weight(states).view(n_populations, size), alpha=rise)
-        weights = log_weights.softmax(1)
-        share = 1 / (size * weights.square().sum(1, keepdim=True))
-        lowest = min(lowest, poorest := float(share.min()))
-        if poorest < _RESAMPLE_BELOW:
-            depleted = share < _RESAMPLE_BELOW
-            parents = torch.where(depleted, _systematic(weights, size, rng) + own[:, :1], own)
+        parents, share = _reweigh(log_weights, model.log_weight(states).view(n_populations, size), rise, rng)
+        shares.append(share)
+        if parents is not None:
             states = states.index_select(0, parents.flatten())
-            mean = log_weights.logsumexp(1, keepdim=True) - math.log(size)
-            log_weights = torch.where(depleted, mean, log_weights)
         states = model.sweep(states, beta + step * rise, 1, rng)
+    lowest = as_number(torch.cat(shares).min().clamp(max=1.0))
     return Particles(states.reshape(n_populations, size, -1), log_weights, lowest)
+
+
+def _reweigh(log_weights: Tensor, gains: Tensor, rise: float, rng: np.random.Generator) -> tuple[Tensor | None, Tensor]:
+    """In place. Returns each particle's parent, or None if all stay, and each population's effective share."""
+    device, size = log_weights.device, log_weights.shape[1]
+    if device.type != "cpu" and size <= (fused := kernels_on(device, "bridge")).MOST_PARTICLES:
+        return fused.reweigh(log_weights, gains, rise, _RESAMPLE_BELOW, rng)
+    weights = log_weights.add_(gains, alpha=rise).softmax(1)
+    share = 1 / (size * weights.square().sum(1, keepdim=True))
+    if device.type == "cpu" and float(share.min()) >= _RESAMPLE_BELOW:
+        return None, share
+    depleted, own = share < _RESAMPLE_BELOW, torch.arange(log_weights.numel(), device=device).view(-1, size)
+    mean = log_weights.logsumexp(1, keepdim=True) - math.log(size)
+    log_weights.copy_(torch.where(depleted, mean, log_weights))
+    return torch.where(depleted, _systematic(weights, size, rng) + own[:, :1], own), share
 
 
 def bridge_from_noise(model: Model, n_populations: int, size: int, n_steps: int, rng: np.random.Generator) -> Particles:
     """The bridge from random bits, which are Boltzmann at infinite temperature."""
-    return bridge(model, random_states((n_populations, size, model.n_bits), rng), 0.0, n_steps, rng)
+    states = send(random_states((n_populations, size, model.n_bits), rng), model.device)
+    return bridge(model, states, 0.0, n_steps, rng)
 
 
 def random_states(shape: tuple[int, ...], rng: np.random.Generator) -> Tensor:
@@ -74,5 +87,5 @@ def random_states(shape: tuple[int, ...], rng: np.random.Generator) -> Tensor:
 
 def _systematic(weights: Tensor, n_samples: int, rng: np.random.Generator) -> Tensor:
     """Indices of shape (rows, n_samples), by evenly spaced pointers with one random offset a row."""
-    pointers = torch.from_numpy((rng.random((len(weights), 1)) + np.arange(n_samples)) / n_samples)
+    pointers = send((rng.random((len(weights), 1)) + np.arange(n_samples)) / n_samples, weights.device)
     return torch.searchsorted(weights.cumsum(1), pointers, right=True).clamp_(max=weights.shape[1] - 1)

@@ -19,6 +19,8 @@ class CD(Sampler):
     never converges to the model, however long it runs.
     """
 
+    runs_on_gpu = True
+
     k: int = 1
     n_chains: int | None = None
     sample_visible: bool = True

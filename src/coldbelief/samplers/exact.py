@@ -9,9 +9,11 @@ import torch
 from scipy.special import logsumexp
 from torch import Tensor
 
+from coldbelief.devices import send
 from coldbelief.errors import TooLargeError
+from coldbelief.kernels import kernel_device
 from coldbelief.models import Model
-from coldbelief.models.base import all_bits, bits_of
+from coldbelief.models.base import bits_of
 from coldbelief.progress import track
 from coldbelief.samplers.base import Estimate, Sampler, State
 
@@ -26,6 +28,8 @@ class Exact(Sampler):
     Time doubles with each unit, so more than ``max_units`` are refused.
     """
 
+    runs_on_gpu = True
+
     max_units: int = 24
 
     def prepare(self, model: Model) -> None:
@@ -35,23 +39,24 @@ class Exact(Sampler):
             )
 
     def estimate(self, model: Model, batch: Tensor, state: State, rng: np.random.Generator) -> Estimate:
-        log_total, moments = -math.inf, [torch.zeros_like(each, dtype=torch.float64) for each in model.parameters]
-        for low, high in _tiles(model):
-            log_part, parts = model.moments_over(low, high, log_total)
+        placed = _placed(model)
+        log_total, moments = -math.inf, [torch.zeros_like(each, dtype=torch.float64) for each in placed.parameters]
+        for low, high in _tiles(placed):
+            log_part, parts = placed.moments_over(low, high, log_total)
             log_total = float(np.logaddexp(log_total, log_part))
             for moment, part in zip(moments, parts, strict=True):
                 moment.lerp_(part, math.exp(log_part - log_total))
-        return Estimate(tuple(moment.to(model.dtype) for moment in moments), {}, {})
+        return Estimate(tuple(moment.to(model.device, model.dtype) for moment in moments), {}, {})
 
     def sample(self, model: Model, n_samples: int, rng: np.random.Generator) -> Tensor:
-        probabilities = core_log_weights(model.to(torch.float64)).softmax(0).numpy()
-        numbers = torch.from_numpy(rng.choice(len(probabilities), n_samples, p=probabilities))
+        probabilities = core_log_weights(model.to(torch.float64)).softmax(0).cpu().numpy()
+        numbers = send(rng.choice(len(probabilities), n_samples, p=probabilities), model.device)
         return model.complete(bits_of(numbers, model.n_core), rng)
 
 
 def exact_log_partition(model: Model) -> float:
-    precise = model.to(torch.float64)
-    return float(logsumexp([precise.log_partition_over(low, high) for low, high in _tiles(model)]))
+    precise = _placed(model).to(torch.float64)
+    return float(logsumexp([precise.log_partition_over(low, high) for low, high in _tiles(precise)]))
 
 
 def core_log_weights(model: Model) -> Tensor:
@@ -60,10 +65,15 @@ def core_log_weights(model: Model) -> Tensor:
     return torch.cat([model.core_log_weight(core) for core in cores])
 
 
+def _placed(model: Model) -> Model:
+    """A sum can be worth a GPU when the rest of the work is not."""
+    return model.to(kernel_device(model.enumeration_work)) if model.device.type == "cpu" else model
+
+
 def _tiles(model: Model) -> Iterator[tuple[Tensor, Tensor]]:
     """Every core once: each row of a tile's low bits, followed by each row of its high bits."""
     n_low = min(model.n_core, max(min((model.n_core + 1) // 2, model.tile_bits), _FEWEST_LOW_BITS))
-    low, n_high = all_bits(n_low), model.n_core - n_low
+    low, n_high = bits_of(torch.arange(2**n_low, device=model.device), n_low), model.n_core - n_low
     starts = range(0, 2**n_high, 2**model.tile_bits)
     for start in track("Summing over states", starts, len(starts)) if len(starts) > _QUIET_TILES else starts:
-        yield low, bits_of(torch.arange(start, min(start + starts.step, starts.stop)), n_high)
+        yield low, bits_of(torch.arange(start, min(start + starts.step, starts.stop), device=model.device), n_high)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from coldbelief.errors import InputError, TooLargeError
+from coldbelief.kernels import kernel_device
 from coldbelief.models import Model
 from coldbelief.models.base import draw_bits
 from coldbelief.models.restricted import sum_out
@@ -54,9 +55,11 @@ def log_partition(
         raise InputError(f"method must be 'auto', 'exact', 'ais' or 'reverse_ais', not {method!r}.")
     if n_chains < 2 or (n_steps is not None and n_steps < 1):
         raise InputError("AIS needs at least two chains and one step.")
-    if method == "exact" or (method == "auto" and _is_quick(model)):
+    if method == "exact" or (method == "auto" and model.enumeration_work <= _QUICK_TERMS):
         return LogPartition(_enumerate(model), 0.0, "exact")
 
+    model = model.to(kernel_device(n_chains * model.sweep_work))
+    means, data = (None if rows is None else rows.to(model.device) for rows in (means, data))
     base, reverse = _best_base(model, means, rng), method == "reverse_ais"
     steps = n_steps or _FIRST_STEPS
     while True:
@@ -79,10 +82,10 @@ def _best_base(model: Model, means: Tensor | None, rng: np.random.Generator) -> 
     A path that misses the heaviest mode can be wrong by a hundred nats and show no sign of it. But AIS is all but
     never too high, so the highest estimate marks the best start.
     """
-    uniform = torch.zeros(model.n_bits, dtype=model.dtype)
+    uniform = model.parameters[0].new_zeros(model.n_bits)
     if not model.has_annealing_base:
         return uniform
-    corners = [torch.full((_PILOT_CHAINS, model.n_bits), value, dtype=torch.uint8) for value in (0, 1)]
+    corners = [uniform.new_full((_PILOT_CHAINS, model.n_bits), value, dtype=torch.uint8) for value in (0, 1)]
     typical = [_anneal(model, uniform, None, _PILOT_CHAINS, _PILOT_STEPS, rng)[0]]
     typical += [model.sweep(corner, 1.0, _PILOT_STEPS, rng) for corner in corners]
     if means is not None:
@@ -95,11 +98,6 @@ def _best_base(model: Model, means: Tensor | None, rng: np.random.Generator) -> 
     ]
     bounds[0] += _CLEARLY_MORE
     return bases[int(np.argmax(bounds))]
-
-
-def _is_quick(model: Model) -> bool:
-    summed_out = model.n_bits - model.n_core
-    return 2**model.n_core * (summed_out or 128) <= _QUICK_TERMS
 
 
 def _enumerate(model: Model) -> float:
@@ -119,7 +117,7 @@ def _anneal(
         states = draw_bits(base.sigmoid().expand(n_chains, -1), rng)
     else:
         states, betas = starts[np.resize(rng.permutation(len(starts)), n_chains)], betas[::-1].copy()
-    log_weights = torch.zeros(n_chains, dtype=torch.float64)
+    log_weights = base.new_zeros(n_chains, dtype=torch.float64)
     # In stretches, so that a long run shows progress and can be interrupted.
     stretches = range(0, n_steps, _FIRST_STEPS)
     for first in track("Annealed importance sampling", stretches, len(stretches)):

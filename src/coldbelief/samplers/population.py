@@ -20,6 +20,8 @@ class Population(Sampler):
     With equal settings, this is the control for `Annealer`: whatever both achieve, the chip did not.
     """
 
+    runs_on_gpu = True
+
     n_samples: int = DEFAULT_SAMPLES
     n_steps: int = DEFAULT_STEPS
 

@@ -22,7 +22,7 @@ def estimate_temperature(model: Model, states: Tensor) -> Temperature:
     """The ``beta`` in [0, 10] at which each bit is best predicted from the others, for states in random order."""
     # These many terms give beta to about 0.02, and the bridge is not that particular.
     bits = states[: max(_ENOUGH_TERMS // states.shape[1], _FEWEST_STATES)].to(model.dtype)
-    gaps, beta = (model.fields(bits).numpy() * (1 - 2 * bits.numpy())).ravel(), 0.0
+    gaps, beta = (model.fields(bits).cpu().numpy() * (1 - 2 * bits.cpu().numpy())).ravel(), 0.0
     squares, total = gaps * gaps, float(gaps.sum())
     # The slope falls ever more gently, so Newton's method climbs from zero without overshooting.
     for _ in range(30):
