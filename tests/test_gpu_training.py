@@ -74,7 +74,8 @@ def test_the_annealer_trains_there(gpu, correction):
 
 @pytest.mark.parametrize(
     ("machine", "X"),
-    [*((RBM(3, sampler=each), BITS) for each in BRIEF), (RBM(3, sampler=CD()), NOISY), (BoltzmannMachine(sampler=BRIEF[0]), BITS)],
+    [*((RBM(3, sampler=each), BITS) for each in BRIEF), (RBM(3, sampler=CD()), NOISY),
+     (BoltzmannMachine(sampler=BRIEF[0]), BITS)],
     ids=["pcd", "cd", "population", "tempering", "gaussian", "visible"],
 )  # fmt: skip
 def test_updates_do_not_wait_for_the_device(triton_gpu, machine, X, monkeypatch):

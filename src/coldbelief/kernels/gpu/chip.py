@@ -19,6 +19,6 @@ def anneal(
     # An extra first sweep at infinite temperature draws the random start.
     schedule = np.r_[0.0, betas], np.r_[0.0, np.zeros_like(betas) if bonds is None else bonds].clip(max=MAX_BOND)
     bits = torch.zeros((n_reads, n_slices, n_spins), dtype=torch.uint8, device=device)
-    arrays = (send(each.astype(np.float32), device) for each in (bit_biases, -4 * couplings, *schedule))
-    Colouring.of(n_spins, first, second, device).sweep(bits, *arrays, rng)
+    arrays = [send(each.astype(np.float32), device) for each in (bit_biases, -4 * couplings, *schedule)]
+    Colouring.of(n_spins, first, second, device).sweep(bits, rng, *arrays)
     return bits[:, 0].cpu().numpy().astype(np.int8) * 2 - 1

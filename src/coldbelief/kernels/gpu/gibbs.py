@@ -6,6 +6,7 @@ for all the sweeps. Larger layers take one launch each.
 """
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -58,7 +59,7 @@ class GibbsKernel:
         annealed = base is not None
         gains = betas.new_zeros((triton.cdiv(max(widths), _TILE), n_blocks * block)) if annealed else betas
         shared = self._coarse, self._fine, self._unit, base if annealed else self._unit, betas, gains, draw_seed(rng)
-        constants = {"VISIBLE": widths[0], "HIDDEN": widths[1], "CHAINS": block, "ANNEALED": annealed}
+        constants: dict[str, Any] = {"VISIBLE": widths[0], "HIDDEN": widths[1], "CHAINS": block, "ANNEALED": annealed}
         if self._is_small:
             launch(_small_sweeps, (n_blocks,), *layers, *self._biases, *sizes, *shared, n_sweeps, **constants)
         else:

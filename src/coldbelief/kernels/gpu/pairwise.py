@@ -47,7 +47,7 @@ class Colouring(NamedTuple):
         return cls(*(send(part.astype(np.int32), device) for part in (starts, neighbours, edges, groups, degrees)))
 
     def sweep(
-        self, bits: Tensor, biases: Tensor, couplings: Tensor, betas: Tensor, bonds: Tensor, rng: np.random.Generator
+        self, bits: Tensor, rng: np.random.Generator, biases: Tensor, couplings: Tensor, betas: Tensor, bonds: Tensor
     ) -> None:
         """In place, once at each of ``betas``. ``bits`` has shape (chains, slices, units).
 
@@ -94,7 +94,7 @@ class PairwiseKernel:
         )
         if self._colouring:
             ladder = betas.expand(n_sweeps)
-            self._colouring.sweep(bits[:, None], self._biases, self._couplings, ladder, torch.zeros_like(ladder), rng)
+            self._colouring.sweep(bits[:, None], rng, self._biases, self._couplings, ladder, torch.zeros_like(ladder))
         else:
             width = len(self._matrix)
             launch(
