@@ -299,8 +299,8 @@ class BlobFinder:
         odds = patches[:, 20:30, 20:30].mean(axis=(1, 2)) / 25 - patches.mean(axis=(1, 2)) / 25 - 2.2
         return special.expit(np.c_[-odds, odds])
 
-    def predict(self, patches):
-        return (self.predict_proba(patches)[:, 1] > 0.8).astype(int)
+    def call(self, probabilities):
+        return (probabilities[:, 1] > 0.8).astype(int)
 
 
 def test_scanning_finds_each_nodule_once():

@@ -80,7 +80,7 @@ def find_nodules(model: Any, scan: Scan, positive: str, candidates: Any = None) 
             "rank": np.arange(1, len(order) + 1),
             **({} if given is None else {"row": given.index[order]}),
             **dict(zip(COORDINATES, (points.round(2) if given is None else points)[order].T, strict=True)),
-            "prediction": np.asarray(model.predict(patches[order]) if len(order) else [], str),
+            "prediction": model.call(probabilities[order]).astype(str),
             **{f"p_{name}": values for name, values in zip(classes, probabilities[order].T, strict=True)},
         }
     )
