@@ -2,8 +2,9 @@
 
     python benchmarks/ct_scan.py run/model.safetensors
 
-The patch side is the bare network, in one orientation and at its best batch size, on those of the sweep's points that
-lie in the lung mask. It is timed on a sample. The scanning side includes masking, resampling, rescoring and merging.
+The patch side is the bare network, in one orientation and at its best batch size, timed on a sample. It is counted
+over the sweep's grid (the box around each slice's lungs), and over only those of its points that lie in the mask.
+The scanning side includes masking, resampling, rescoring and merging.
 """
 
 import resource
@@ -52,13 +53,16 @@ def main(model_file):
     cut, lungs = patch_cut(model), find_lungs(scan)
     cells = np.argwhere(lungs.cells)
     patches = cut.patches(scan, scan.grid.to_world(np.random.default_rng(0).choice(cells, SAMPLE) * lungs.block))
-    n_points = len(cells) * lungs.block.prod() / (model.sweep(patches[0]).stride ** 2 * cut.pixel(scan).prod())
     network = model.scorer_.network
     crops = np.stack([centre(patch[..., None] / np.float32(255), network.crop) for patch in patches])
     times = race({size: partial(patch_by_patch, network, crops, size) for size in (8, 32, 128)}, rounds=1)
-    by_patch = min(times.values()) * n_points / SAMPLE
     print(f"reading {reading:.1f} s, scanning {scanning:.1f} s, peak memory {peak / 1e9:.2f} GB")
-    print(f"{by_patch / scanning:.0f}x patch by patch ({by_patch:.0f} s for {n_points:,.0f} points, from {SAMPLE})")
+    boxes = filter(None, map(lungs.box, range(len(scan.hu))))
+    voxels = {"grid": sum((last - first).prod() for first, last in boxes), "mask": len(cells) * lungs.block.prod()}
+    for name, n_voxels in voxels.items():
+        n_points = n_voxels / (network.stride**2 * cut.pixel(scan).prod())
+        seconds = min(times.values()) * n_points / SAMPLE
+        print(f"{seconds / scanning:.0f}x patch by patch on the {name} ({seconds:.0f} s for {n_points:,.0f} points)")
 
 
 if __name__ == "__main__":

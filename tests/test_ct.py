@@ -31,6 +31,7 @@ from scans import (  # noqa: E402
     write_volume,
 )
 
+from coldbelief import ConvDBNClassifier  # noqa: E402
 from coldbelief.data import ct  # noqa: E402
 from coldbelief.data.ct import volumes  # noqa: E402
 from coldbelief.data.ct.lungs import find_lungs  # noqa: E402
@@ -324,6 +325,17 @@ def test_hits_score_alike_as_candidates_and_in_every_form(tmp_path, body):
     given = find_nodules(BlobFinder(), body, "1", found[XYZ][::-1]).table
     pd.testing.assert_frame_equal(given.sort_values("row")[[*XYZ, "p_1"]].reset_index(drop=True), found[[*XYZ, "p_1"]])
     assert given["row"][0] == 0
+
+
+def test_a_trained_network_finds_a_nodule_in_another_scan(body, rng):
+    nodules = np.repeat([FREE, ON_WALL], 20, axis=0) + rng.uniform(-1.5, 1.5, (40, 3))
+    others = np.c_[rng.uniform((-120, -80), (120, 80), (120, 2)), np.full(120, -15)]
+    patches = ct.PatchCut(spacing=1.4, size=25).patches(body, np.r_[nodules, others])
+    model = ConvDBNClassifier((8, 8), sampler="none", window=(-1000, 400), spacing=1.4, random_state=0)
+    model.fit(patches, ["nodule"] * 40 + ["other"] * 120)
+    scan = chest(shape=(8, 280, 300), spacing=(2.5, 0.9, 1.1), nodules=[((50, -30, 2.5), 5)])
+    best = find_nodules(model, scan, "nodule").table.iloc[0]
+    assert best["prediction"] == "nodule" and np.linalg.norm(best[XYZ].to_numpy(float) - (50, -30, 2.5)) < 4
 
 
 def test_a_scan_with_no_lung_has_no_hits():

@@ -23,7 +23,8 @@ _N_RESCORED = 300
 _SLICE_STEP_MM = 1.25
 _SAME_PEAK_MM = 3
 _SAME_NODULE_MM = 8
-_LARGE_NODULE_MM = 25
+_LARGE_NODULE_MM = 30
+_NEARLY_AS_GOOD = 0.9
 
 
 @dataclass(frozen=True, eq=False)
@@ -74,7 +75,7 @@ def find_nodules(model: Any, scan: Scan, positive: str, candidates: Any = None) 
     probabilities = model.predict_proba(patches) if len(points) else np.empty((0, len(classes)))
     order = np.argsort(-probabilities[:, column], kind="stable")
     if given is None:
-        order = order[_one_hit_a_nodule(scan, points[order])]
+        order = order[_one_hit_a_nodule(scan, points[order], probabilities[order, column])]
     table = pd.DataFrame(
         {
             "rank": np.arange(1, len(order) + 1),
@@ -122,15 +123,28 @@ def _peaks(model: Any, scan: Scan, cut: PatchCut, lungs: LungMask, column: int, 
     return peaks[np.argsort(-peaks[:, 3], kind="stable")[:_N_RESCORED]]
 
 
-def _one_hit_a_nodule(scan: Scan, ranked: np.ndarray) -> list[int]:
-    """The points that no better one accounts for, by being close or by being joined to them through tissue."""
-    kept: list[int] = []
+def _one_hit_a_nodule(scan: Scan, ranked: np.ndarray, scores: np.ndarray) -> list[int]:
+    """Points belong to a better one that is close, or joined to them through tissue. One stands for each set."""
+    nodules: list[list[int]] = []
     for index, point in enumerate(ranked):
-        distances = np.linalg.norm(ranked[kept] - point, axis=1)
-        near = ranked[kept][distances <= _LARGE_NODULE_MM]
-        if not (distances <= _SAME_NODULE_MM).any() and not any(_joined(scan, point, other) for other in near):
-            kept.append(index)
-    return kept[:N_HITS]
+        bests = ranked[[members[0] for members in nodules]]
+        distances = np.linalg.norm(bests - point, axis=1)
+        for near in np.flatnonzero(distances <= _LARGE_NODULE_MM):
+            if distances[near] <= _SAME_NODULE_MM or _joined(scan, point, bests[near]):
+                nodules[near].append(index)
+                break
+        else:
+            nodules.append([index])
+    # A large nodule may score best in a slice through its very top. A more central point is taken if it scores
+    # nearly as well, and keeps the nodule's rank.
+    best_scores = np.append(scores[[members[0] for members in nodules]], 0)
+    floors = np.maximum(_NEARLY_AS_GOOD * best_scores[:-1], best_scores[1:])
+    good = ([each for each in members if scores[each] >= floor] for members, floor in zip(nodules, floors, strict=True))
+    return [members[_most_central(ranked[members])] for members in good][:N_HITS]
+
+
+def _most_central(points: np.ndarray) -> int:
+    return int(np.linalg.norm(points - points.mean(axis=0), axis=1).round(2).argmin())
 
 
 def _joined(scan: Scan, one: np.ndarray, other: np.ndarray) -> bool:
