@@ -134,7 +134,7 @@ def _stack(name: str, files: Sequence[Path]) -> tuple[Grid, list[Header]]:
             raise InputError(f"{header.path} is not a slice of a CT scan: it is {header.unfit}.")
         if header.shape != first.shape:
             raise InputError(f"{name} has slices of mixed sizes: {pair}.")
-        if not np.allclose(*np.linalg.norm([header.steps, first.steps], axis=2), atol=1e-3):
+        if not np.allclose(np.linalg.norm(header.steps, axis=1), np.linalg.norm(first.steps, axis=1), atol=1e-3):
             raise InputError(f"{name} has slices of mixed pixel sizes: {pair}.")
         if not np.allclose(header.steps, first.steps, atol=2e-3):
             raise InputError(f"{name} has slices of mixed orientations: {pair}.")

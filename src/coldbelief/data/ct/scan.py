@@ -74,7 +74,7 @@ class Scan:
         hu, steps = stored.transpose(order), steps[list(order)]
         for axis in np.flatnonzero(steps[(0, 1, 2), (2, 1, 0)] < 0):
             origin = origin + (hu.shape[axis] - 1) * steps[axis]
-            hu, steps[axis] = np.flip(hu, axis), -steps[axis]
+            hu, steps[axis] = np.flip(hu, int(axis)), -steps[axis]
         # NIfTI keeps its geometry in float32. Rounded, it equals that of the DICOM files that it was made from.
         steps = steps.astype(np.float32).astype(float).round(6)
         return cls(np.ascontiguousarray(hu), np.r_[np.c_[steps.T, origin.round(4)], [[0, 0, 0, 1]]])
