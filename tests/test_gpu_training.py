@@ -87,7 +87,7 @@ def test_updates_do_not_wait_for_the_device(triton_gpu, machine, X, monkeypatch)
             machine.set_params(n_iter=n_updates, random_state=0).fit(X)
         return len(found)
 
-    kernels.kernel_device(0)  # the trial sweep waits, once in a process
+    kernels.kernel_device(0)  # the trial sweeps wait, once in a process
     assert 0 < waits(3) <= waits(1)
     assert all(len(values) == 1 and isinstance(values[0], float) for values in machine.history_.values())
 
