@@ -11,6 +11,7 @@ _HOMES = {
     "ConvDBNClassifier": "conv",
     "DBNClassifier": "dbn",
     "DBNSurvival": "survival",
+    "TileDBN": "tiles",
     "BoltzmannMachine": "boltzmann",
     "NBMF": "nbmf",
     "load": "loading",

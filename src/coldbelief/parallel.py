@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from functools import partial
+from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 import joblib
@@ -55,7 +56,9 @@ def spread(task: str, function: Callable[[Item], Result], items: Sequence[Item])
     with joblib.parallel_config(**settings):
         run = joblib.Parallel(return_as="generator", batch_size=1, pre_dispatch="all" if pool.client else "2*n_jobs")
     # Bound, not passed: Dask would keep a large argument on one worker only, and lose it with that worker.
-    calls = (joblib.delayed(partial(_work, function, item, bool(pool.client), _choices()))() for item in items)
+    calls = (
+        joblib.delayed(partial(_work, function, item, bool(pool.client), _choices(), Path.cwd()))() for item in items
+    )
     return track(task, run(calls), len(items))
 
 
@@ -75,7 +78,11 @@ def _choices() -> dict[str, str]:
     return {name: value for name, value in os.environ.items() if name.startswith("COLDBELIEF_")}
 
 
-def _work(function: Callable[[Item], Result], item: Item, on_cluster: bool, choices: dict[str, str]) -> Result:
+def _work(
+    function: Callable[[Item], Result], item: Item, on_cluster: bool, choices: dict[str, str], folder: Path
+) -> Result:
+    """A worker takes on the command's working folder, cache and device."""
+    os.chdir(folder)
     for name in _choices().keys() - choices.keys():
         os.environ.pop(name, None)
     os.environ.update(choices)

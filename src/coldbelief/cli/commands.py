@@ -1,5 +1,8 @@
 """The commands. Each hands its arguments to the workflow of the same name."""
 
+import inspect
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import fields
 from pathlib import Path
 from typing import Annotated, Any
@@ -8,6 +11,7 @@ import typer
 
 from coldbelief import __version__, workflows
 from coldbelief.cli import options, terminal
+from coldbelief.cli.options import MACHINES, OUTCOMES, ROWS, SCORING, STUDY, TISSUE, TRAINING, only
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 
@@ -25,9 +29,34 @@ def _root(
     """Deep belief networks trained with annealer samples, for lung cancer imaging. For research only."""
 
 
-def _gather(kind: Any, arguments: dict[str, Any]) -> Any:
-    """A `Recipe` or `Columns` from the command's arguments of the same names."""
-    return kind(**{field.name: arguments[field.name] for field in fields(kind) if field.name in arguments})
+def _command(shared: dict[str, Any]) -> Callable[[Any], Any]:
+    """Register a command whose ``**given`` receives the ``shared`` options."""
+
+    def register(function: Any) -> Any:
+        *own, _ = inspect.signature(function).parameters.values()
+        keyword = inspect.Parameter.KEYWORD_ONLY
+        added = [inspect.Parameter(name, keyword, default=None, annotation=kind) for name, kind in shared.items()]
+        function.__signature__ = inspect.Signature([*own, *added])
+        return app.command()(function)
+
+    return register
+
+
+@contextmanager
+def _running(given: dict[str, Any]) -> Iterator[None]:
+    chosen = {name: given[name] for name in MACHINES if given.get(name) is not None}
+    with terminal.running(), workflows.machines(**chosen):
+        yield
+
+
+def _gather(kind: Any, given: dict[str, Any]) -> Any:
+    """A `Recipe` or `Columns` from the options of the same names."""
+    values = {field.name: given[field.name] for field in fields(kind) if given.get(field.name) is not None}
+    return kind(**{name: tuple(value) if isinstance(value, list) else value for name, value in values.items()})
+
+
+def _study(given: dict[str, Any]) -> tuple[Any, Any]:
+    return _gather(workflows.Recipe, given), _gather(workflows.Columns, given)
 
 
 @app.command()
@@ -39,175 +68,105 @@ def demo(out: options.Out = Path("demo-run")) -> None:
     terminal.summarise(metrics, out)
 
 
-@app.command()
+@_command(STUDY | TISSUE | TRAINING | SCORING)
 def train(
     data: options.Data,
     out: options.Out,
     test_fold: options.TestFold = None,
     tuned: Annotated[Path | None, typer.Option(help="Use the settings that tune found, from its folder.")] = None,
-    seed: options.Seed = 0,
-    sampler: options.Sampler = None,
-    chip: options.Chip = None,
-    chip_seconds: options.ChipSeconds = None,
-    layers: options.Layers = None,
-    epochs: options.Epochs = None,
-    pretrain_updates: options.PretrainUpdates = None,
-    image_size: options.ImageSize = None,
-    labelled_groups: options.LabelledGroups = None,
-    features: options.Features = None,
-    label: options.Label = None,
-    path: options.PathColumn = None,
-    group: options.Group = None,
-    group_pattern: options.GroupPattern = None,
-    positive: options.Positive = None,
+    **given: Any,
 ) -> None:
     """Train a model, test it on patients that it never saw, and write a report."""
-    given = dict(locals())
-    with terminal.running():
-        recipe, columns = _gather(workflows.Recipe, given), _gather(workflows.Columns, given)
-        metrics = workflows.train(data, out, recipe, columns, test_fold=test_fold, tuned=tuned)
+    with _running(given):
+        metrics = workflows.train(data, out, *_study(given), test_fold=test_fold, tuned=tuned)
     terminal.summarise(metrics, out)
 
 
-@app.command()
+@_command(ROWS | only(SCORING, "horizons") | {"trained_mpp": options.TrainedMpp} | MACHINES)
 def predict(
     run: options.Run,
-    inputs: Annotated[list[Path], typer.Argument(metavar="INPUT...", help="Images, folders, tables or .npz files.")],
+    inputs: Annotated[
+        list[Path], typer.Argument(metavar="INPUT...", help="Images, slides, CT scans, folders, tables or .npz files.")
+    ],
     out: Annotated[Path, typer.Option(help="The CSV file to write.")],
-    path: options.PathColumn = None,
+    heatmaps: Annotated[Path | None, typer.Option(metavar="DIR", help="Also draw each slide's heat map here.")] = None,
+    overlap: Annotated[float, typer.Option(min=0, max=0.9, help="The share by which a slide's tiles overlap.")] = 0.0,
+    candidates: Annotated[Path | None, typer.Option(help="Score this table's points, and not the whole scan.")] = None,
+    **given: Any,
 ) -> None:
-    """Predict new images. An unreadable one gets its own row, and exit status 1."""
-    with terminal.running():
-        table = workflows.predict(run, inputs, out, workflows.Columns(path=path))
-    n_unreadable = int((table["status"] == "unreadable").sum())
-    typer.echo(f"Wrote {len(table)} rows to {out}" + (f"; {n_unreadable} unreadable." if n_unreadable else "."))
-    if n_unreadable:
+    """Predict new inputs. An unreadable one gets its own row, and exit status 1."""
+    with _running(given):
+        table = workflows.predict(
+            run, inputs, out, _gather(workflows.Columns, given), heatmaps=heatmaps, overlap=overlap,
+            trained_mpp=given["trained_mpp"], candidates=candidates, horizons=given["horizons"],
+        )  # fmt: skip
+    counts = table["status"].value_counts()
+    typer.echo(f"Wrote {len(table)} rows to {out}: {', '.join(f'{n} {status}' for status, n in counts.items())}.")
+    if "unreadable" in counts:
         raise typer.Exit(terminal.SOME_UNREADABLE)
 
 
-@app.command()
-def evaluate(
-    run: options.Run,
-    data: options.Data,
-    out: options.Out,
-    label: options.Label = None,
-    path: options.PathColumn = None,
-    group: options.Group = None,
-    group_pattern: options.GroupPattern = None,
-    positive: options.Positive = None,
-) -> None:
+@_command(ROWS | OUTCOMES | SCORING | {"trained_mpp": options.TrainedMpp} | MACHINES)
+def evaluate(run: options.Run, data: options.Data, out: options.Out, **given: Any) -> None:
     """Score a trained model on labelled data, leaving out what it was trained on."""
-    given = dict(locals())
-    with terminal.running():
-        metrics = workflows.evaluate(run, data, out, _gather(workflows.Columns, given), positive=positive)
+    with _running(given):
+        metrics = workflows.evaluate(run, data, out, *_study(given), trained_mpp=given["trained_mpp"])
     terminal.summarise(metrics, out)
 
 
-@app.command()
+@_command(STUDY | TISSUE | TRAINING | SCORING)
 def crossval(
     data: options.Data,
     out: options.Out,
     folds: Annotated[int | None, typer.Option(min=2, help="Default: the data's own folds, or else 5.")] = None,
-    repeats: Annotated[int, typer.Option(min=1, help="Repeat with new seeds.")] = 1,
+    repeats: Annotated[int, typer.Option(min=1, max=1000, help="Repeat with new seeds.")] = 1,
     refit: Annotated[bool, typer.Option("--refit", help="Also train on all of the data, and save that model.")] = False,
-    jobs: options.Jobs = 1,
-    seed: options.Seed = 0,
-    sampler: options.Sampler = None,
-    chip: options.Chip = None,
-    chip_seconds: options.ChipSeconds = None,
-    layers: options.Layers = None,
-    epochs: options.Epochs = None,
-    pretrain_updates: options.PretrainUpdates = None,
-    image_size: options.ImageSize = None,
-    labelled_groups: options.LabelledGroups = None,
-    features: options.Features = None,
-    label: options.Label = None,
-    path: options.PathColumn = None,
-    group: options.Group = None,
-    group_pattern: options.GroupPattern = None,
-    positive: options.Positive = None,
+    **given: Any,
 ) -> None:
     """Predict every row with a model that never saw its group, and report on them all."""
-    given = dict(locals())
-    with terminal.running():
-        recipe, columns = _gather(workflows.Recipe, given), _gather(workflows.Columns, given)
-        metrics = workflows.crossval(data, out, recipe, columns, folds=folds, repeats=repeats, refit=refit, jobs=jobs)
+    with _running(given):
+        metrics = workflows.crossval(data, out, *_study(given), folds=folds, repeats=repeats, refit=refit)
     terminal.summarise(metrics, out)
 
 
-@app.command()
+@_command({name: kind for name, kind in STUDY.items() if name not in ("sampler", "time", "event", "covariates")})
 def compare(
     data: options.Data,
     out: options.Out,
     samplers: Annotated[str, typer.Option(help="To run beside the annealer and the two controls.")] = "cd,pcd",
-    seeds: Annotated[int, typer.Option(min=2, help="How many times to repeat each.")] = 5,
-    seed: options.Seed = 0,
-    chip: options.Chip = None,
-    chip_seconds: options.ChipSeconds = None,
-    layers: options.Layers = None,
-    epochs: options.Epochs = None,
-    pretrain_updates: options.PretrainUpdates = None,
-    image_size: options.ImageSize = None,
-    features: options.Features = None,
-    label: options.Label = None,
-    path: options.PathColumn = None,
-    group: options.Group = None,
-    group_pattern: options.GroupPattern = None,
+    seeds: Annotated[int, typer.Option(min=2, max=1000, help="How many times to repeat each.")] = 5,
+    **given: Any,
 ) -> None:
     """Train one small model under each sampler, and say whether the annealer helped."""
-    given = dict(locals())
-    with terminal.running():
-        recipe, columns = _gather(workflows.Recipe, given), _gather(workflows.Columns, given)
-        metrics = workflows.compare(
-            data, out, recipe, columns, samplers=samplers.replace(",", " ").split(), seeds=seeds
-        )
+    with _running(given):
+        metrics = workflows.compare(data, out, *_study(given), samplers=samplers.replace(",", " ").split(), seeds=seeds)
     typer.echo(f"Report: {out / 'report.html'}\n{metrics['verdict']}")
 
 
-@app.command()
-def tune(
-    data: options.Data,
-    out: options.Out,
-    test_fold: options.TestFold = None,
-    jobs: options.Jobs = 1,
-    seed: options.Seed = 0,
-    sampler: options.Sampler = None,
-    chip: options.Chip = None,
-    chip_seconds: options.ChipSeconds = None,
-    layers: options.Layers = None,
-    epochs: options.Epochs = None,
-    pretrain_updates: options.PretrainUpdates = None,
-    image_size: options.ImageSize = None,
-    features: options.Features = None,
-    label: options.Label = None,
-    path: options.PathColumn = None,
-    group: options.Group = None,
-    group_pattern: options.GroupPattern = None,
-) -> None:
+@_command(STUDY | TISSUE)
+def tune(data: options.Data, out: options.Out, test_fold: options.TestFold = None, **given: Any) -> None:
     """Search the learning rate and weight decay on validation data, for train --tuned."""
-    given = dict(locals())
-    with terminal.running():
-        recipe, columns = _gather(workflows.Recipe, given), _gather(workflows.Columns, given)
-        metrics = workflows.tune(data, out, recipe, columns, test_fold=test_fold, jobs=jobs)
+    with _running(given):
+        metrics = workflows.tune(data, out, *_study(given), test_fold=test_fold)
     typer.echo(", ".join(f"{name} {value:g}" for name, value in metrics["settings"].items()))
     typer.echo(f"Report: {out / 'report.html'}\nUse it with: coldbelief train ... --tuned {out}")
 
 
-@app.command()
+@_command(MACHINES)
 def reproduce(
     mnist: Annotated[Path, typer.Argument(metavar="MNIST_DIR", help="As from: coldbelief fetch mnist.")],
     out: options.Out,
-    quick: Annotated[bool, typer.Option("--quick", help="A rough run of about a minute.")] = False,
-    full: Annotated[bool, typer.Option("--full", help="Reduce nothing, which takes days on two cores.")] = False,
+    quick: Annotated[bool, typer.Option("--quick", help="A rough run of under a minute.")] = False,
+    full: Annotated[bool, typer.Option("--full", help="Reduce nothing, which needs a GPU.")] = False,
     lung: Annotated[Path | None, typer.Option(metavar="DATA", help="Also run the lung experiment on these.")] = None,
-    jobs: Annotated[int | None, typer.Option(min=1, help="Trials to run at once. Default: one a core.")] = None,
+    **given: Any,
 ) -> None:
-    """Run the experiments of Ward and Bambos, and set their figures beside ours."""
+    """Run the experiments of Ward and Bambos, by default one on each core, and set their figures beside ours."""
     if quick and full:
         raise typer.BadParameter("choose --quick or --full, not both")
-    with terminal.running():
+    with _running(given if given["jobs"] or given["cluster"] else given | {"jobs": -1}):
         scale = "quick" if quick else "full" if full else "default"
-        metrics = workflows.reproduce(mnist, out, scale=scale, lung_data=lung, jobs=jobs or -1)
+        metrics = workflows.reproduce(mnist, out, scale=scale, lung_data=lung)
     for row in metrics["claims"]:
         typer.echo(f"{row['verdict']:>13}  {row['claim'].rpartition(': ')[0] or row['claim']}")
     typer.echo(f"Report: {out / 'report.html'}")

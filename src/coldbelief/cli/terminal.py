@@ -64,13 +64,15 @@ def _progress() -> Iterator[None]:
 
 def summarise(metrics: dict[str, Any], out: Path) -> None:
     for name, scores in {"Test": metrics["test"], **metrics["baselines"]}.items():
-        ends = scores["intervals"]["accuracy"]
-        interval = " (95% interval {:.1%} to {:.1%})".format(*ends) if ends else ""
-        auc = "" if scores["auc"] is None else f", AUC {scores['auc']:.3f}"
-        title = name if name == "Test" else f"Baseline ({name.replace('_', ' ')})"
-        typer.echo(f"{title}: accuracy {scores['accuracy']:.1%}{interval}{auc}")
-    if metrics["positive"]:
+        typer.echo(f"{name if name == 'Test' else 'Baseline (' + name.replace('_', ' ') + ')'}: {_headline(scores)}")
+    for level in ("patients", "nodules"):
+        if level in metrics:
+            typer.echo(f"Test, of {metrics[level]['test']['n']} {level}: {_headline(metrics[level]['test'])}")
+    if metrics.get("positive"):
         typer.echo(f"Positive class: {metrics['positive']}")
+    if metrics["tiles"] is not None:
+        sizes = metrics["split"]["sizes"]
+        typer.echo("Slides: " + ", ".join(f"{size['rows']} {part}" for part, size in sizes.items()) + ".")
     for caution in metrics["cautions"]:
         typer.echo(caution)
     for chip in sorted({layer["chip"] for layer in metrics["pretraining"] if "chip" in layer}):
@@ -78,3 +80,14 @@ def summarise(metrics: dict[str, Any], out: Path) -> None:
     if metrics["chip_contributed"] is False:
         typer.echo("The chip contributed nothing: its reads were rejected, or were no better than random bits.")
     typer.echo(f"Report: {out / 'report.html'}")
+
+
+def _headline(scores: dict[str, Any]) -> str:
+    key, name, form = ("c_index", "C-index", ".3f") if "c_index" in scores else ("accuracy", "accuracy", ".1%")
+    if scores[key] is None:
+        return f"the {name} is not defined"
+    ends = scores["intervals"][key]
+    interval = f" (95% interval {ends[0]:{form}} to {ends[1]:{form}})" if ends else ""
+    return f"{name} {scores[key]:{form}}{interval}" + (
+        "" if scores.get("auc") is None else f", AUC {scores['auc']:.3f}"
+    )

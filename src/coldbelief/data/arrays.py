@@ -8,7 +8,7 @@ import zipfile
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cached_property
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import IO, Any, Literal
 
@@ -64,7 +64,7 @@ class ArchivedImages:
             raise InputError(f"{path} is damaged: 'images' is shorter than its shape, {self._shape}.")
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.path,)
+        return _opened_once, (self.path, self.path.stat().st_mtime_ns)
 
     @cached_property
     def _unpacked(self) -> IO[bytes]:
@@ -87,8 +87,8 @@ class ArchivedImages:
     def describe(self, index: int) -> str:
         return f"{self.path}[{index}]"
 
-    def table(self) -> pd.DataFrame:
-        """The archive's other arrays that have a value for each image, as text."""
+    def table(self, *, tolerant: bool = False) -> pd.DataFrame:
+        """The archive's other arrays that have a value for each image, as text. If ``tolerant``, none is refused."""
         columns = {}
         with _archive(self.path) as archive:
             for member in sorted(set(archive.namelist()) - {_IMAGES}):
@@ -98,6 +98,8 @@ class ArchivedImages:
                     file.seek(0)
                     if shape in ((len(self),), (len(self), 1)) and not dtype.hasobject:
                         columns[name] = np.char.strip(np.lib.format.read_array(file).ravel().astype(str))
+                    elif tolerant:
+                        continue
                     elif dtype.hasobject:
                         raise InputError(
                             f"{self.path}: {name!r} is a pickle, which is never loaded. Save it with astype(str)."
@@ -105,3 +107,9 @@ class ArchivedImages:
                     elif name in ("label", "fold", "split", "magnification") or names_a_group(name):
                         raise InputError(f"{self.path} has {len(self)} images, but {name!r} has shape {shape}.")
         return pd.DataFrame(columns, pd.RangeIndex(len(self), name="image"), dtype=object)
+
+
+@lru_cache(maxsize=1)
+def _opened_once(path: Path, modified: int) -> ArchivedImages:
+    """A worker that is sent many jobs on one archive unpacks it once."""
+    return ArchivedImages(path)

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import pandas as pd
 
@@ -16,7 +16,9 @@ class Columns:
     patterns or ranges ``FIRST:LAST``, separated by commas; ``features="none"`` leaves only the covariates.
     ``time`` and ``event`` make the table one of survival. Each of ``where`` is ``COL=VALUE``, ``COL=A,B`` or
     ``COL!=VALUE``, and all must hold. ``split_by`` names a column, such as the hospital, whose values are held out
-    whole. ``mpp`` gives the microns per pixel of rows that have none of their own.
+    whole. ``mpp`` gives the microns per pixel of images and slides that have none of their own.
+    ``scans`` is the folder for a table of CT candidates, by default the table's own. ``window`` and ``spacing`` say
+    how CT patches were cut, or are to be.
     """
 
     path: str | None = None
@@ -30,6 +32,21 @@ class Columns:
     where: tuple[str, ...] = ()
     split_by: str | None = None
     mpp: float | None = None
+    scans: Path | None = None
+    window: tuple[float, float] | None = None
+    spacing: float | None = None
+
+
+class Needs(NamedTuple):
+    """What a trained model takes: its ``features``, or None for images.
+
+    A survival model has the kinds of its ``covariates`` ("number" or "category"), and a CT model that can cut
+    patches has their window, spacing and size as ``ct``.
+    """
+
+    features: list[str] | None = None
+    covariates: dict[str, str] | None = None
+    ct: tuple[Any, float, int] | None = None
 
 
 @dataclass(frozen=True)
@@ -40,7 +57,8 @@ class Dataset:
     ``mpp`` and ``nodule``. ``grouped_by`` says where the groups came from; without it, each row is its own.
     With ``split_by``, that column's cells are in ``block``. Survival data has ``time`` and ``event``, and its
     label is "event" or "censored". ``covariates`` has floats with NaN for gaps, or text with None.
-    ``cautions`` are for the report.
+    ``mpp``, ``window`` and ``spacing`` are as in `Columns`, and ``independent`` says that no groups are wanted.
+    ``cautions`` and the counts of ``copies`` are for the report.
     """
 
     source: Path
@@ -50,6 +68,11 @@ class Dataset:
     covariates: pd.DataFrame | None = None
     split_by: str | None = None
     cautions: tuple[str, ...] = ()
+    mpp: float | None = None
+    window: tuple[float, float] | None = None
+    spacing: float | None = None
+    independent: bool = False
+    copies: dict[str, int] | None = None
 
     @property
     def holds_images(self) -> bool:

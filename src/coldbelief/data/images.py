@@ -75,23 +75,37 @@ class _Scaled(np.ndarray):
 
 @dataclass(frozen=True)
 class ScaledImages:
-    """Images that carry their microns a pixel as an ``mpp`` attribute, unless it is NaN."""
+    """Those ``chosen`` of some images. Each carries its microns a pixel as an ``mpp`` attribute, unless that is NaN."""
 
     images: Any
+    chosen: np.ndarray
     mpp: np.ndarray
 
     def __len__(self) -> int:
-        return len(self.images)
+        return len(self.chosen)
 
     def __getitem__(self, index: int) -> np.ndarray:
-        if np.isnan(self.mpp[index]):
-            return self.images[index]
-        pixels = self.images[index].view(_Scaled)
-        pixels.mpp = float(self.mpp[index])
+        pixels = self.images[int(self.chosen[index])]
+        if not np.isnan(self.mpp[index]):
+            pixels = pixels.view(_Scaled)
+            pixels.mpp = float(self.mpp[index])
         return pixels
 
     def describe(self, index: int) -> str:
-        return self.images.describe(index)
+        return self.images.describe(int(self.chosen[index]))
+
+    def subset(self, places: np.ndarray) -> "ScaledImages":
+        """A part of a long list of files stays small when it is sent to another process."""
+        if not isinstance(self.images, ImageFiles):
+            return ScaledImages(self.images, self.chosen[places], self.mpp[places])
+        files = ImageFiles([self.images.paths[index] for index in self.chosen[places]])
+        return ScaledImages(files, np.arange(len(places)), self.mpp[places])
+
+    @property
+    def files(self) -> Sequence[Path]:
+        """Those that hold the pixels."""
+        source = getattr(self.images, "images", self.images)
+        return source.paths if isinstance(source, ImageFiles) else [source.path]
 
 
 def is_hidden(name: str) -> bool:

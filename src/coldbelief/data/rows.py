@@ -38,7 +38,7 @@ def describe_rows(source: Path, table: pd.DataFrame, paths: pd.Series, asked: Co
         rows["label"] = _names(source, table[roles["label"]])
     others, grouped_by = table.drop(columns=list(roles.values())), None
     if asked.group_pattern:
-        rows["group"] = columns.one_spelling(_match_groups(source, paths, asked.group_pattern))
+        rows["group"] = columns.one_spelling(match_groups(source, paths, asked.group_pattern))
         grouped_by = f"the pattern {asked.group_pattern}"
     elif group := columns.find_group_column(source, others, asked.group):
         rows["group"], roles["group"] = _names(source, table[group]), group
@@ -63,16 +63,16 @@ def describe_rows(source: Path, table: pd.DataFrame, paths: pd.Series, asked: Co
 
 
 def read_scales(source: Path, table: pd.DataFrame, default: float | None) -> pd.Series | None:
-    """Microns per pixel: each row's own, or else the default, or else NaN. None if neither is given."""
+    """Each row's own microns per pixel, or NaN; None without such a column. The default is only checked."""
     problem = "is not from {} to {} microns per pixel".format(*MPP_RANGE)
     if default is not None and not MPP_RANGE[0] <= default <= MPP_RANGE[1]:
         raise InputError(f"--mpp {default:g} {problem}.")
     column = columns.find_column(source, table, None, _MPP_NAMES)
     if column is None:
-        return None if default is None else pd.Series(default, table.index, float)
+        return None
     scales = read_column(source, table[column], gaps=True)
     columns.refuse_rows(source, table[column], scales.notna() & ~scales.between(*MPP_RANGE), problem)
-    return scales if default is None else scales.fillna(default)
+    return scales
 
 
 def read_patients(source: Path, table: pd.DataFrame, asked: Columns) -> list[str] | None:
@@ -104,7 +104,7 @@ def _refuse_disagreement(source: Path, cells: pd.Series, values: pd.Series, grou
         columns.refuse_rows(source, cells, differs, problem)
 
 
-def _match_groups(source: Path, paths: pd.Series, pattern: str) -> pd.Series:
+def match_groups(source: Path, paths: pd.Series, pattern: str) -> pd.Series:
     try:
         expression = re.compile(pattern)
     except re.error as error:

@@ -2,7 +2,8 @@
 
 import os
 import unicodedata
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,14 +12,16 @@ import pandas as pd
 from coldbelief.data import columns, tables
 from coldbelief.data.arrays import ArchivedImages
 from coldbelief.data.covariates import find_kinds, read_covariates
-from coldbelief.data.dataset import Columns, Dataset
+from coldbelief.data.ct import CandidatePatches, PatchCut, is_candidate_table
+from coldbelief.data.ct.patches import NO_CUT
+from coldbelief.data.dataset import Columns, Dataset, Needs
 from coldbelief.data.features import listed_columns, unclaimed_columns
 from coldbelief.data.folders import folder_table
-from coldbelief.data.images import ImageFiles, find_images
+from coldbelief.data.images import ImageFiles
 from coldbelief.data.mnist import idx_files, mnist_dataset
 from coldbelief.data.numbers import read_numbers
 from coldbelief.data.outcomes import check_options, outcome_cautions, suggest_command
-from coldbelief.data.rows import Described, describe_rows, read_patients
+from coldbelief.data.rows import Described, describe_rows
 from coldbelief.data.selection import SelectedImages, columns_tested, select_rows
 from coldbelief.errors import InputError
 from coldbelief.progress import log
@@ -35,13 +38,6 @@ class Opened(NamedTuple):
     table: pd.DataFrame
     names: pd.Series
     archived: Any
-
-
-class FeatureRows(NamedTuple):
-    names: list[str]
-    features: pd.DataFrame
-    covariates: pd.DataFrame | None = None
-    patients: list[str] | None = None
 
 
 def open_table(source: Path, asked: Columns, expected: Iterable[str | None]) -> Opened:
@@ -61,19 +57,15 @@ def open_table(source: Path, asked: Columns, expected: Iterable[str | None]) -> 
     return Opened(table, names, SelectedImages(archived, positions) if archived and asked.where else archived)
 
 
-def read_dataset(
-    source: Path,
-    asked: Columns,
-    feature_names: Sequence[str] | None = None,
-    covariate_kinds: Mapping[str, str] | None = None,
-) -> Dataset:
-    """Labelled data. Images are only checked to exist; they are decoded later.
+def read_dataset(source: Path, asked: Columns, needs: Needs | None = None) -> Dataset:
+    """Labelled data, for training or for the model that has these ``needs``.
 
-    ``feature_names`` and ``covariate_kinds`` ("number" or "category") are the columns that a trained model needs.
+    Images are only checked to exist; they are decoded later.
     """
     if not source.exists():
         raise InputError(f"{source} does not exist.")
-    check_options(asked, bool(asked.covariates or covariate_kinds))
+    feature_names, kinds, _ = needs or Needs()
+    check_options(asked, bool(asked.covariates or kinds))
     if source.is_dir() and idx_files(source):
         return _mnist(source, asked)
     outcome = [asked.time, asked.event] if asked.time else [asked.label, *columns.LABEL_NAMES]
@@ -81,66 +73,56 @@ def read_dataset(
     if source.is_dir():
         paths = table["path"]
         images = _existing_files(source, paths, source)
-    elif not (images or feature_names or asked.features) and (
-        columns.find_column(source, table, asked.path, columns.PATH_NAMES)
-    ):
-        paths = _path_cells(source, table, asked)
-        images = _existing_files(source, paths, source.parent)
-    described = describe_rows(source, table, paths, asked)
-    if covariate_kinds is None and asked.covariates:
-        reserved = [described.roles[role] for role in ("time", "event", "group") if role in described.roles]
-        covariate_kinds = find_kinds(source, table, listed_columns(source, table, asked.covariates, reserved))
-    covariates = read_covariates(source, table, covariate_kinds) if covariate_kinds else None
+    elif not (images or asked.features) and feature_names is None:
+        if columns.find_column(source, table, asked.path, columns.PATH_NAMES):
+            paths = path_cells(source, table, asked)
+            images = _existing_files(source, paths, source.parent)
+        elif is_candidate_table(table):
+            images = CandidatePatches(source, table, asked.scans or source.parent, _cut(asked, needs))
+            asked = replace(asked, window=images.cut.window, spacing=images.cut.spacing)
+    _check_image_options(source, asked, images)
+    rows, grouped_by, roles = described = describe_rows(source, table, paths, asked)
+    if isinstance(images, CandidatePatches) and not grouped_by and asked.group != "none":
+        rows["group"], grouped_by = images.groups, "the scans' patients"
+    if kinds is None and asked.covariates:
+        reserved = [roles[role] for role in ("time", "event", "group") if role in roles]
+        kinds = find_kinds(source, table, listed_columns(source, table, asked.covariates, reserved))
+    covariates = read_covariates(source, table, kinds) if kinds else None
     inputs, cautions = images, []
-    if asked.features == "none":
-        inputs = pd.DataFrame(index=described.rows.index)
+    if asked.features == "none" or feature_names == []:
+        inputs = pd.DataFrame(index=rows.index)
     elif images is None:
-        names = list(feature_names or _choose_features(source, table, described, asked, covariate_kinds or {}))
+        if needs and feature_names is None:
+            path_cells(source, table, asked)  # says what the table lacks
+        names = feature_names or _choose_features(source, table, described, asked, kinds or {})
         log.info("Features: %s", columns.listed(names))
         hint = "" if feature_names or asked.features else _NO_PATHS
         inputs = read_numbers(source, table, names, hint, allow="gaps" if asked.time else "numbers")
     if asked.time:
-        cautions = outcome_cautions([inputs if images is None else None, covariates], described.rows)
-    split_by = described.roles.get("block")
-    return Dataset(source, inputs, described.rows, described.grouped_by, covariates, split_by, tuple(cautions))
+        cautions = outcome_cautions([inputs if images is None else None, covariates], rows)
+    return Dataset(
+        source, inputs, rows, grouped_by, covariates, roles.get("block"), tuple(cautions), asked.mpp, asked.window,
+        asked.spacing, independent=asked.group == "none",
+    )  # fmt: skip
 
 
-def read_feature_rows(
-    source: Path, feature_names: Sequence[str], asked: Columns, covariate_kinds: Mapping[str, str] | None = None
-) -> FeatureRows:
-    """The rows of a table or an MNIST folder. A cell that is no number is NaN.
-
-    A survival model gives ``covariate_kinds``, if only empty ones. It fills gaps in, so any other text is refused.
-    """
-    if source.is_dir():
-        data = _mnist(source, asked)
-        return FeatureRows(list(data.rows["path"]), data.inputs)
-    if source.suffix.lower() not in tables.SUFFIXES:
-        raise InputError(f"This model takes a table of features, and {source} is not a CSV, TSV or XLSX file.")
-    table, names, _ = open_table(source, asked, [*feature_names, *(covariate_kinds or ())])
-    return FeatureRows(
-        list(names),
-        read_numbers(source, table, list(feature_names), allow="anything" if covariate_kinds is None else "gaps"),
-        read_covariates(source, table, covariate_kinds) if covariate_kinds else None,
-        read_patients(source, table, asked),
-    )
+def _cut(asked: Columns, needs: Needs | None) -> PatchCut:
+    if needs is None:
+        return PatchCut(asked.window or PatchCut.window, asked.spacing or PatchCut.spacing)
+    if needs.ct is None:
+        raise InputError(NO_CUT)
+    return PatchCut(*needs.ct)
 
 
-def read_unlabelled(source: Path, asked: Columns) -> tuple[list[str], Any]:
-    """The names and images of a file, a folder, a table of paths or an ``.npz``."""
-    if source.is_dir() or source.suffix.lower() not in {".npz", *tables.SUFFIXES}:
-        if asked.where:
-            raise InputError(f"--where selects the rows of a table, and {source} is not one.")
-        files = find_images(source) if source.is_dir() else [source]
-        if not files:
-            raise InputError(f"{source} holds no images.")
-        return [str(file) for file in files], ImageFiles(files)
-    if source.suffix.lower() == ".npz":
-        images = open_table(source, asked, []).archived if asked.where else ArchivedImages(source)
-        return [images.describe(index) for index in range(len(images))], images
-    table = open_table(source, asked, [asked.path] if asked.path else columns.PATH_NAMES).table
-    paths = _path_cells(source, table, asked)
-    return list(paths), ImageFiles([source.parent / path for path in paths])
+def _check_image_options(source: Path, asked: Columns, images: Any) -> None:
+    if asked.scans and not isinstance(images, CandidatePatches):
+        raise InputError(f"--scans is for a table with seriesuid, coordX, coordY and coordZ, which {source} is not.")
+    if (asked.window is None) != (asked.spacing is None):
+        raise InputError("--window and --spacing go together: a scan is cut into patches by both.")
+    if asked.window and asked.spacing:
+        PatchCut(asked.window, asked.spacing)
+    if images is None and (asked.window or asked.mpp):
+        raise InputError(f"--mpp, --window and --spacing describe images, which {source} does not hold.")
 
 
 def _mnist(source: Path, asked: Columns) -> Dataset:
@@ -169,7 +151,7 @@ def _choose_features(
     return free
 
 
-def _path_cells(source: Path, table: pd.DataFrame, asked: Columns) -> pd.Series:
+def path_cells(source: Path, table: pd.DataFrame, asked: Columns) -> pd.Series:
     column = columns.find_column(source, table, asked.path, columns.PATH_NAMES)
     if column is None:
         raise InputError(

@@ -20,7 +20,7 @@ _PARTS = np.array(["train", "validation", "test", "unlabelled"])
 
 @dataclass(frozen=True)
 class Split:
-    """``part`` names each row's side: train, validation, test, or unlabelled (for pre-training only).
+    """``part`` names each row's side: train, validation, test, unlabelled (for pre-training only) or no_tissue.
 
     Survival models choose their settings by cross-fitting, so their splits have no validation rows.
     """
@@ -30,6 +30,11 @@ class Split:
 
     def rows(self, part: str) -> np.ndarray:
         return np.flatnonzero(self.part == part)
+
+    @property
+    def used(self) -> np.ndarray:
+        """Which rows have any part in the model."""
+        return ~np.isin(self.part, ["test", "no_tissue"])
 
 
 def check_trainable(data: Dataset) -> None:
@@ -116,6 +121,19 @@ def around_test(data: Dataset, test: np.ndarray, seed: int, description: str) ->
         rest = data.rows[~test]
         part[~test] = deal(rest["group"].to_numpy(str), _strata(rest), [1 - VALIDATION_SHARE, VALIDATION_SHARE], seed)
     return _checked(data, Split(_PARTS[part], f"{description}, and an eighth of the rest for validation"))
+
+
+def with_validation(data: Dataset, split: Split, seed: int) -> Split:
+    """For a search: if there are no validation rows, a quarter of the training groups become them."""
+    if "validation" in split.part:
+        return split
+    part, train = split.part.astype(object), data.rows.iloc[split.rows("train")]
+    part[train.index] = _PARTS[deal(train["group"].to_numpy(str), _strata(train), [0.75, 0.25], seed)]
+    return _checked(data, replace(split, part=part.astype(str)))
+
+
+def without_empty(data: Dataset, split: Split, empty: np.ndarray) -> Split:
+    return _checked(data, replace(split, part=np.where(empty, "no_tissue", split.part)))
 
 
 def with_few_labels(data: Dataset, split: Split, n_groups: int, seed: int) -> Split:

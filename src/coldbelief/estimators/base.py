@@ -4,7 +4,7 @@ import hashlib
 import json
 from abc import ABC, abstractmethod
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -26,20 +26,25 @@ class Estimator(BaseEstimator, ABC):
     def save(self, path: str | Path) -> None:
         """Write one safetensors file, from which `coldbelief.load` restores the fitted estimator."""
         check_is_fitted(self)
-        tensors, fitted = self._export()
-        names = getattr(self, "feature_names_in_", None)
-        description = {
-            "format": FORMAT_VERSION,
-            "version": __version__,
-            "estimator": next(
-                kind for kind in type(self).__mro__ if kind.__module__.startswith("coldbelief.")
-            ).__name__,
-            "settings": self._settings(),
-            "fitted": fitted,
-            "n_features": getattr(self, "n_features_in_", None),
-            "feature_names": names,
-        }
+        tensors, learned = self._describe()
+        own_class = next(kind for kind in type(self).__mro__ if kind.__module__.startswith("coldbelief."))
+        description = {"format": FORMAT_VERSION, "version": __version__, "estimator": own_class.__name__}
+        description |= {"settings": self._settings(), **learned}
         write_tensors(Path(path), tensors, {"coldbelief": json.dumps(description, default=_plain)})
+
+    def _describe(self) -> tuple[Tensors, dict[str, Any]]:
+        tensors, fitted = self._export()
+        n_features, names = (getattr(self, name, None) for name in ("n_features_in_", "feature_names_in_"))
+        return tensors, {"fitted": fitted, "n_features": n_features, "feature_names": names}
+
+    def _revive(self, tensors: Tensors, description: dict[str, Any]) -> Self:
+        """The reverse of `_describe`."""
+        if description["n_features"] is not None:
+            self.n_features_in_ = description["n_features"]
+        if description["feature_names"] is not None:
+            self.feature_names_in_ = np.array(description["feature_names"], object)
+        self._restore(tensors, description["fitted"])
+        return self
 
     @abstractmethod
     def _export(self) -> tuple[Tensors, dict[str, Any]]:

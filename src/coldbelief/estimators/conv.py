@@ -24,15 +24,13 @@ from coldbelief.learning.filters import random_patches
 from coldbelief.learning.finetune import Schedule, finetune
 from coldbelief.learning.image_scorer import ImageScorer
 from coldbelief.learning.images import ImageFormat, ImageStore
-from coldbelief.learning.slide_reading import NO_TISSUE, OK, TileMap, is_slide, overall, parts_of
+from coldbelief.learning.slide_reading import TileMap, is_slide, judge_tiles, parts_of
 from coldbelief.learning.threads import reproducible_threads
 from coldbelief.learning.thresholds import choose_threshold
 from coldbelief.learning.views import random_views
 from coldbelief.models import Model
 
 _LARGEST_PATCH = 96
-# A slide is judged by this share of its tiles, the most suspect ones, so that a small tumour counts.
-_TELLING_SHARE = 0.03
 
 
 class Sweep(NamedTuple):
@@ -180,10 +178,11 @@ class ConvDBNClassifier(StackClassifier):
         labels = self._encode_labels(y, len(X))
         if self._positive_index is None and self.sensitivity is not None:
             raise InputError(f"A sensitivity needs exactly two classes, and there are {len(self.classes_)}.")
-        shapes = self._layer_shapes(X)
+        image_format = self._format_for(X)
+        shapes = self._shapes(image_format)
         with reproducible_threads(), self._layer_samplers("auto", shapes, self.pretrain_updates) as samplers:
             images, held, unlabelled = (
-                ImageStore.of(_one_by_one([] if each is None else each), self.image_format_)
+                ImageStore.of(_one_by_one([] if each is None else each), image_format)
                 for each in (X, X_val, X_unlabelled)
             )
             held_labels = labels[:0] if X_val is None else self._encode_validation(y_val, len(held))
@@ -192,7 +191,7 @@ class ConvDBNClassifier(StackClassifier):
             if X_val is None:
                 kept, out = self._hold_out(labels, groups, seed)
                 images, labels, held, held_labels = (images.subset(kept), labels[kept], images.subset(out), labels[out])
-            scorer = self._scorer(images.is_stained(self.stain))
+            scorer = self._scorer(image_format, images.is_stained(self.stain))
             network = scorer.network
             viewer = Viewer(network.crop, network.keeps_position, self.augment, scorer.stained)
             layers, self.pretraining_ = pretrain_stack(
@@ -217,8 +216,7 @@ class ConvDBNClassifier(StackClassifier):
         check_is_fitted(self)
         X = _one_by_one(X)
         if isinstance(X, list) and X and is_slide(parts_of(X[0])[0]):
-            probabilities, status = zip(*(self._judge(parts_of(case)) for case in X), strict=True)
-            return np.array(probabilities), np.array(status)
+            return judge_tiles(X, self.map_tiles, self.classes_, self.background_)
         logits, status = self.scorer_.score_images(X)
         return softmax(logits, axis=1), status
 
@@ -243,12 +241,20 @@ class ConvDBNClassifier(StackClassifier):
         return Sweep(*self.scorer_.sweep(image))
 
     @property
+    def image_format_(self) -> ImageFormat:
+        return self.scorer_.format
+
+    @image_format_.setter
+    def image_format_(self, image_format: ImageFormat) -> None:
+        self.scorer_.format = image_format
+
+    @property
     def filters_(self) -> np.ndarray:
         return self.scorer_.network.first_filters()
 
     @property
     def background_(self) -> Any:
-        return background_class(list(self.classes_), self.positive)
+        return background_class(self.classes_.tolist(), self.positive)
 
     def __sklearn_is_fitted__(self) -> bool:
         return hasattr(self, "scorer_")
@@ -261,26 +267,19 @@ class ConvDBNClassifier(StackClassifier):
     def _logits(self, X: Any) -> np.ndarray:
         return np.log(self.assess(X)[0].clip(1e-300))
 
-    def _judge(self, slides: Sequence[Any]) -> tuple[np.ndarray, str]:
-        maps = [self.map_tiles(slide) for slide in slides]
-        tiles, logits = np.concatenate([each.status for each in maps]), np.concatenate([each.evidence for each in maps])
-        if (status := overall(tiles)) == NO_TISSUE:
-            return np.full(len(self.classes_), np.nan), status
-        probabilities = softmax(logits[tiles == OK if status == OK else tiles != NO_TISSUE], axis=1)
-        if self.background_ is not None:
-            order = np.argsort(probabilities[:, list(self.classes_).index(self.background_)], kind="stable")
-            probabilities = probabilities[order[: int(np.ceil(_TELLING_SHARE * len(order)))]]
-        return probabilities.mean(axis=0), status
-
     def _layer_shapes(self, X: Any) -> list[Model]:
-        """Settle the format that images take, and give a blank RBM of each layer's size."""
-        self._check_sizes("n_filters", MAX_FILTERS)
-        keeps_format = isinstance(X, ImageStore) and self.image_size in (None, X.format.size)
-        self.image_format_ = X.format if keeps_format else ImageFormat.survey(X, self.image_size, self.mpp)
-        return layer_shapes(self._scorer(stained=False).network)
+        return self._shapes(self._format_for(X))
 
-    def _scorer(self, stained: bool) -> ImageScorer:
-        image_format, n_classes = self.image_format_, len(getattr(self, "classes_", [0]))
+    def _shapes(self, image_format: ImageFormat) -> list[Model]:
+        self._check_sizes("n_filters", MAX_FILTERS)
+        return layer_shapes(self._scorer(image_format, stained=False).network)
+
+    def _format_for(self, X: Any) -> ImageFormat:
+        keeps_format = isinstance(X, ImageStore) and self.image_size in (None, X.format.size)
+        return X.format if keeps_format else ImageFormat.survey(X, self.image_size, self.mpp)
+
+    def _scorer(self, image_format: ImageFormat, stained: bool) -> ImageScorer:
+        n_classes = len(getattr(self, "classes_", [0]))
         is_ct = self.window is not None or self.spacing is not None
         is_patch = is_ct or (image_format.channels == 1 and image_format.size <= _LARGEST_PATCH)
         keeps_position = is_patch if self.pooling == "auto" else self.pooling == "position"
@@ -312,9 +311,9 @@ class ConvDBNClassifier(StackClassifier):
     def _restore(self, tensors: Tensors, fitted: dict[str, Any]) -> None:
         self._restore_shared(fitted)
         self._check_sizes("n_filters", MAX_FILTERS)
-        self.image_format_, self.threshold_ = ImageFormat(**fitted["image_format"]), fitted["threshold"]
+        self.threshold_ = fitted["threshold"]
         self.pretrained_filters_ = tensors.pop("pretrained_filters").numpy()
-        self.scorer_ = self._scorer(fitted["stained"])
+        self.scorer_ = self._scorer(ImageFormat(**fitted["image_format"]), fitted["stained"])
         self.scorer_.load_state_dict(tensors)
         self.scorer_.blend = self.blend_
 

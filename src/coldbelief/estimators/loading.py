@@ -4,8 +4,6 @@ import json
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 import coldbelief
 from coldbelief.errors import InputError
 from coldbelief.estimators.base import FORMAT_VERSION, Estimator
@@ -24,19 +22,18 @@ def load(path: str | Path) -> Any:
         description = json.loads(metadata["coldbelief"])
         if description["format"] > FORMAT_VERSION:
             raise InputError(f"{path} was saved by a newer coldbelief ({description['version']}). Upgrade to open it.")
-        kind = getattr(coldbelief, description["estimator"], None)
-        if not (isinstance(kind, type) and issubclass(kind, Estimator)):
-            raise InputError(f"{path} holds a {description['estimator']}, which this coldbelief does not have.")
         if not all(tensor.isfinite().all() for tensor in tensors.values()):
             raise InputError(f"{path} is damaged: it holds values that are not finite.")
-        settings = {
-            name: from_json(value) if name == "sampler" else tuple(value) if isinstance(value, list) else value
-            for name, value in description["settings"].items()
-        }
-        estimator = kind(**settings)
-        if description["n_features"] is not None:
-            estimator.n_features_in_ = description["n_features"]
-        if description["feature_names"] is not None:
-            estimator.feature_names_in_ = np.array(description["feature_names"], object)
-        estimator._restore(tensors, description["fitted"])
-        return estimator
+        return _unfitted(path, description)._revive(tensors, description)
+
+
+def _unfitted(path: Path, description: dict[str, Any]) -> Estimator:
+    kind = getattr(coldbelief, description["estimator"], None)
+    if not (isinstance(kind, type) and issubclass(kind, Estimator)):
+        raise InputError(f"{path} holds a {description['estimator']}, which this coldbelief does not have.")
+    settings = {name: tuple(each) if isinstance(each, list) else each for name, each in description["settings"].items()}
+    if "sampler" in settings:
+        settings["sampler"] = from_json(settings["sampler"])
+    if "head" in settings:
+        settings["head"] = _unfitted(path, settings["head"])
+    return kind(**settings)

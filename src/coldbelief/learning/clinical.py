@@ -106,6 +106,10 @@ class Covariates:
         parts = [part for each in self.columns for part in each.penalised(_column(table, each.name))]
         return _side_by_side(parts, len(table))
 
+    @property
+    def kinds(self) -> dict[str, str]:
+        return {each.name: "number" if isinstance(each, _Number) else "category" for each in self.columns}
+
     def to_json(self) -> list[dict[str, Any]]:
         return [asdict(each) for each in self.columns]
 

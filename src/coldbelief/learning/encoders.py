@@ -1,6 +1,6 @@
 """Pretrained image models, from Hugging Face or a folder, as fixed sources of features."""
 
-import hashlib
+import threading
 from functools import lru_cache
 from typing import Any
 
@@ -8,11 +8,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from coldbelief.errors import InputError
+from coldbelief.devices import device_for
+from coldbelief.errors import ColdbeliefError
 from coldbelief.extras import require
-from coldbelief.learning.images import as_fractions
+from coldbelief.learning.tile_cache import digest_of
 
 _DEPTHS = (0.25, 0.5, 0.75, 1.0)
+_TOKENS = 200
+_loading = threading.Lock()
 
 
 class Encoder:
@@ -41,23 +44,19 @@ class Encoder:
             )
             parts = self._parts(np.zeros((1, self.size, self.size, 3), np.float32))
         except (OSError, ValueError, TypeError, LookupError, AttributeError, ImportError, RuntimeError) as error:
-            raise InputError(
+            raise ColdbeliefError(
                 f"The encoder {name} cannot be loaded. It must be an image model that transformers knows without "
                 f"remote code, with safetensors weights. ({str(error).splitlines()[0][:300]})"
             ) from error
         self.n_embedding, self.n_features = parts[0].shape[1], sum(part.shape[1] for part in parts)
-        digest = hashlib.sha256(repr((self.size, self._mean.tolist(), self._spread.tolist())).encode())
-        for key, weights in self._model.state_dict().items():
-            if not key.startswith("pooler."):  # unused, and random where the file has none
-                digest.update(weights.contiguous().numpy().data)
-        self.digest = digest.hexdigest()
-
-    def to(self, device: torch.device) -> None:
-        self._model.to(device)
+        # A pooler is not used, and is random where the file has none.
+        weights = digest_of(self._model, leaving_out=("pooler.",))
+        self.digest = f"{weights} {self.size} {self._mean.tolist()} {self._spread.tolist()}"
+        self._model.to(device_for(self._model.num_parameters() * _TOKENS))
 
     def describe(self, images: list[np.ndarray]) -> np.ndarray:
-        """For images whose shorter side is ``size``. A longer one is covered by several squares, which are averaged."""
-        squares = [_squares(as_fractions(pixels), self.size) for pixels in images]
+        """For fractions whose shorter side is ``size``. A longer one is covered by several squares, which are averaged."""
+        squares = [_squares(fractions, self.size) for fractions in images]
         features = torch.cat(self._parts(np.concatenate(squares)), dim=1).cpu()
         return torch.stack([own.mean(0) for own in features.split([len(each) for each in squares])]).numpy()
 
@@ -71,9 +70,12 @@ class Encoder:
         return [last[:, 0], *means] if last.ndim == 3 else [last.mean((2, 3)), *means[:-1]]
 
 
-@lru_cache(maxsize=1)
+_last_encoder = lru_cache(maxsize=1)(Encoder)
+
+
 def load_encoder(name: str) -> Encoder:
-    return Encoder(name)
+    with _loading:
+        return _last_encoder(name)
 
 
 def _side(size: Any) -> int:

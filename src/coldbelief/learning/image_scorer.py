@@ -1,6 +1,5 @@
 """A fine-tuned network with all that follows it: the readout, calibration, and the check for unfamiliar images."""
 
-import hashlib
 from collections.abc import Sequence
 from functools import cached_property, partial
 from typing import Any
@@ -15,12 +14,12 @@ from coldbelief.learning.batches import stream
 from coldbelief.learning.calibration import calibrate
 from coldbelief.learning.convnet import ConvNet
 from coldbelief.learning.familiarity import Familiarity
-from coldbelief.learning.images import ImageFormat, ImageStore, as_fractions
+from coldbelief.learning.images import ImageFormat, ImageStore, as_fractions, formatter
 from coldbelief.learning.readout import MAX_ROWS, Readout, texture_statistics
 from coldbelief.learning.slide_reading import TileMap, describe_tiles, open_tiles, statuses
 from coldbelief.learning.stains import normalise, restain
 from coldbelief.learning.threads import parallel_map, reproducible_threads
-from coldbelief.learning.tile_cache import Arrays, cached
+from coldbelief.learning.tile_cache import Arrays, cached, digest_of, read_entry
 from coldbelief.learning.views import centre, symmetries
 from coldbelief.progress import log, track
 from coldbelief.tissue import is_blank
@@ -70,11 +69,11 @@ class ImageScorer(nn.Module):
 
     def score_images(self, images: Any) -> tuple[np.ndarray, np.ndarray]:
         """Logits and statuses. Each image goes through alone, so that no other can change its result."""
-        formatted = isinstance(images, ImageStore) and images.format == self.format
+        formatted = formatter(images, self.format)
         is_ordinary = self.network.levels.tolist() == [0, 1]
 
         def score(index: int) -> Arrays:
-            pixels = images[index] if formatted else self.format.apply(images[index], index)
+            pixels = formatted(images[index], index)
             if is_ordinary and pixels.dtype != np.uint8 and (brightest := pixels.max()) > 4:
                 raise UnusableImageError(index, f"reaches {brightest:.3g} where white was 1 in training; rescale it")
             return self._score([pixels])
@@ -86,10 +85,11 @@ class ImageScorer(nn.Module):
 
     def score_slide(self, slide: Any) -> TileMap:
         with reproducible_threads():
-            found = cached(
+            entry = cached(
                 slide.key, f"{self._digest} {self.format}",
                 lambda: describe_tiles(open_tiles(slide, self.format), self.format, self._score),
             )  # fmt: skip
+        found = read_entry(entry)
         return TileMap(found["corners"], statuses(found["strangeness"], found["blank"]), found["logits"])
 
     def sweep(self, image: np.ndarray) -> tuple[np.ndarray, float, float]:
@@ -102,8 +102,7 @@ class ImageScorer(nn.Module):
 
     @cached_property
     def _digest(self) -> str:
-        content = b"".join(tensor.cpu().contiguous().numpy().tobytes() for tensor in self.state_dict().values())
-        return hashlib.sha256(content + self.blend.tobytes() + bytes([self.turns])).hexdigest()
+        return f"{digest_of(self)} {self.blend.tolist()} {self.turns}"
 
     def _fit(
         self, images: ImageStore, labels: np.ndarray, held: ImageStore, held_labels: np.ndarray, seed: int

@@ -5,7 +5,7 @@ import hashlib
 import tempfile
 import threading
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Self
 
@@ -182,3 +182,10 @@ class ImageStore:
     def digests(self) -> np.ndarray:
         """A 64-bit hash of each image's formatted pixels."""
         return np.frombuffer(b"".join(entry.digest for entry in self._entries), np.int64)
+
+
+def formatter(images: Any, image_format: ImageFormat) -> Callable[[Any, int], np.ndarray]:
+    """What formats an item of ``images``. Those of a store in that format, or of its sets of ``images``, are ready."""
+    store = getattr(images, "images", images)
+    is_ready = isinstance(store, ImageStore) and store.format == image_format
+    return (lambda pixels, index: pixels) if is_ready else image_format.apply

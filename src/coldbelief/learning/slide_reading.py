@@ -4,15 +4,18 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+from scipy.special import softmax
 
 from coldbelief.errors import InputError
 from coldbelief.learning.images import ImageFormat
 from coldbelief.learning.threads import parallel_map
-from coldbelief.learning.tile_cache import Arrays
+from coldbelief.learning.tile_cache import Arrays, cached, read_entry
 from coldbelief.progress import track
 
 OK, UNFAMILIAR, NO_TISSUE, UNREADABLE = "ok", "unfamiliar", "no_tissue", "unreadable"
 _TILES_AT_ONCE = 4
+# A model of single tiles judges a slide by this share of them, the most suspect ones, so that a small tumour counts.
+_TELLING_SHARE = 0.03
 
 
 class TileMap(NamedTuple):
@@ -32,13 +35,20 @@ def parts_of(case: Any) -> Sequence[Any]:
     return case if isinstance(case, list) else [case]
 
 
-def open_tiles(slide: Any, image_format: ImageFormat) -> Any:
+def require_scale(image_format: ImageFormat, name: str) -> None:
     if image_format.microns is None:
         raise InputError(
-            f"{slide.path} must be tiled at the model's scale, but the training images recorded none. Give their "
+            f"{name} must be tiled at the model's scale, but the training images recorded none. Give their "
             "microns a pixel with --trained-mpp, or train again with --mpp."
         )
-    return slide.tiles(image_format.microns, image_format.size, parallel_map)
+
+
+def open_tiles(slide: Any, image_format: ImageFormat) -> Any:
+    require_scale(image_format, slide.path)
+    tiles = slide.tiles(image_format.microns, image_format.size, parallel_map)
+    entry = cached(slide.key, f"tissue at {image_format.microns}", lambda: {"corners": tiles.corners})
+    tiles.corners = np.array(read_entry(entry)["corners"])
+    return tiles
 
 
 def describe_tiles(tiles: Any, image_format: ImageFormat, describe: Callable[[list[np.ndarray]], Arrays]) -> Arrays:
@@ -64,3 +74,20 @@ def overall(status: np.ndarray) -> str:
     """A slide is unfamiliar if most of its tissue is."""
     n_familiar, n_unfamiliar = (status == OK).sum(), (status == UNFAMILIAR).sum()
     return NO_TISSUE if not n_familiar + n_unfamiliar else UNFAMILIAR if n_unfamiliar > n_familiar else OK
+
+
+def judge_tiles(
+    cases: Sequence[Any], map_tiles: Callable[[Any], TileMap], classes: np.ndarray, background: Any
+) -> tuple[np.ndarray, np.ndarray]:
+    """Each case's probabilities and status, from a model that was trained on single tiles."""
+    probabilities, status = np.full((len(cases), len(classes)), np.nan), np.empty(len(cases), "U10")
+    for row, case in enumerate(cases):
+        _, tiles, logits = map(np.concatenate, zip(*map(map_tiles, parts_of(case)), strict=True))
+        status[row] = overall(tiles)
+        if status[row] != NO_TISSUE:
+            each = softmax(logits[tiles == OK if status[row] == OK else tiles != NO_TISSUE], axis=1)
+            if background is not None:
+                order = np.argsort(each[:, list(classes).index(background)], kind="stable")
+                each = each[order[: int(np.ceil(_TELLING_SHARE * len(order)))]]
+            probabilities[row] = each.mean(axis=0)
+    return probabilities, status

@@ -1,6 +1,7 @@
 """What a model found in the tiles of one slide or image, kept on disk by content and model."""
 
 import hashlib
+import io
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -8,27 +9,47 @@ from functools import cache
 from pathlib import Path
 
 import numpy as np
-import safetensors.numpy
+from torch import nn
 
 from coldbelief import __version__
 from coldbelief.files import cache_folder, write_atomically
 
 Arrays = dict[str, np.ndarray]
+"""Each has a row for every tile."""
 
 _DAYS_KEPT = 30
 
 
-def cached(content: bytes, model: str, compute: Callable[[], Arrays]) -> Arrays:
-    """An entry that is missing or damaged is computed again."""
+def cached(content: bytes, model: str, compute: Callable[[], Arrays]) -> Path:
+    """The file of an entry, for `read_entry`. One that is missing or damaged is computed."""
     name = hashlib.sha256(f"{__version__} {model} ".encode() + content).hexdigest()
-    path = _tidied(cache_folder() / "tiles") / f"{name[:40]}.safetensors"
-    with suppress(OSError, safetensors.SafetensorError):
-        arrays = safetensors.numpy.load_file(path)
+    path = _tidied(cache_folder() / "tiles") / f"{name[:40]}.npy"
+    with suppress(OSError, ValueError, EOFError):
+        read_entry(path)
         path.touch()
-        return arrays
-    arrays = {name: np.ascontiguousarray(array) for name, array in compute().items()}
-    write_atomically(path, safetensors.numpy.save(arrays))
-    return arrays
+        return path
+    arrays = compute()
+    fields = [(name, array.dtype, array.shape[1:]) for name, array in arrays.items()]
+    records, encoded = np.empty(len(next(iter(arrays.values()))), fields), io.BytesIO()
+    for name, array in arrays.items():
+        records[name] = array
+    np.save(encoded, records)
+    write_atomically(path, encoded.getvalue())
+    return path
+
+
+def read_entry(path: Path) -> np.ndarray:
+    """A record for each tile, mapped into memory, with the arrays' names as its fields."""
+    return np.load(path, mmap_mode="r")
+
+
+def digest_of(module: nn.Module, leaving_out: tuple[str, ...] = ()) -> str:
+    """Of its weights, but for those whose names begin with any of ``leaving_out``."""
+    digest = hashlib.sha256()
+    for name, tensor in module.state_dict().items():
+        if not name.startswith(leaving_out):
+            digest.update(tensor.cpu().contiguous().numpy().data)
+    return digest.hexdigest()
 
 
 @cache

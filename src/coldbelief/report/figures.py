@@ -4,11 +4,12 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+import pandas as pd
 from matplotlib.figure import Figure
 from sklearn.metrics import roc_curve
 
 from coldbelief.report.drawing import COLOURS, GREY, as_svg, short
-from coldbelief.studies.results import Result
+from coldbelief.studies.results import Result, probabilities_of
 
 _SQUARE = (3.7, 3.5)
 _MOST_LABELS = 12
@@ -32,19 +33,27 @@ def draw_all(result: Result) -> dict[str, str]:
     return figures
 
 
+def _scored(result: Result) -> tuple[np.ndarray, np.ndarray, dict[str, np.ndarray]]:
+    """The true classes by number, the model's probabilities, and each baseline's."""
+    facts, table, baselines = result.scored
+    truth = pd.Index(result.metrics["classes"]).get_indexer(facts["label"])
+    return truth, probabilities_of(table), {name: probabilities_of(each) for name, each in baselines.items()}
+
+
 @as_svg
 def roc(result: Result) -> Figure:
     figure = Figure(_SQUARE)
     axes = figure.subplots()
     axes.plot([0, 1], [0, 1], color=GREY, linewidth=0.6)
     classes, curves = result.metrics["classes"], {}
+    truth, predicted, baselines = _scored(result)
     for index, name in enumerate(classes):
-        is_class = result.truth == index
+        is_class = truth == index
         if result.metrics["positive"] in (None, name) and 0 < is_class.sum() < len(is_class):
             colour = COLOURS[index % len(COLOURS)]
-            for baseline in result.baselines.values():
+            for baseline in baselines.values():
                 axes.plot(*roc_curve(is_class, baseline[:, index])[:2], ":", color=colour, linewidth=1)
-            (line,) = axes.plot(*roc_curve(is_class, result.probabilities[:, index])[:2], color=colour)
+            (line,) = axes.plot(*roc_curve(is_class, predicted[:, index])[:2], color=colour)
             curves[line] = f"{short(name)} ({result.metrics['test']['by_class'][name]['auc']:.3f})"
     if 0 < len(curves) <= _MOST_LABELS:
         axes.legend(curves.keys(), curves.values(), loc="lower right", title="AUC")
@@ -77,10 +86,11 @@ def calibration(result: Result) -> Figure:
     axes, histogram = figure.subplots(2, sharex=True, height_ratios=[4, 1])
     axes.plot([0, 1], [0, 1], color=GREY, linewidth=0.6)
     classes, positive = result.metrics["classes"], result.metrics["positive"]
+    truth, predicted, baselines = _scored(result)
     shown = [classes.index(positive)] if positive else list(range(len(classes)))
-    outcomes = (result.truth[:, None] == shown).ravel()
-    edges = np.linspace(0, 1, 6 if len(result.truth) < 1000 else 11)
-    for name, probabilities in {**result.baselines, "model": result.probabilities}.items():
+    outcomes = (truth[:, None] == shown).ravel()
+    edges = np.linspace(0, 1, 6 if len(truth) < 1000 else 11)
+    for name, probabilities in {**baselines, "model": predicted}.items():
         stated = probabilities[:, shown].ravel()
         counts, sums, hits = (
             np.histogram(stated, edges, weights=weights)[0] for weights in (None, stated, outcomes * 1.0)

@@ -1,9 +1,9 @@
 """The plain model that stands beside every result: logistic regression on simple features."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from scipy.special import log_softmax, softmax
@@ -11,9 +11,20 @@ from sklearn.exceptions import ConvergenceWarning
 from sklearn.linear_model import LogisticRegression
 from threadpoolctl import threadpool_limits
 
+from coldbelief.estimators.conv import ConvDBNClassifier
+from coldbelief.estimators.tiles import TileDBN
 from coldbelief.learning.calibration import calibrate
+from coldbelief.learning.images import ImageStore, as_fractions
+from coldbelief.learning.readout import colour_histogram
+from coldbelief.learning.threads import parallel_map, reproducible_threads
+from coldbelief.learning.views import centre
 
 MAX_ROWS = 20_000
+_ROWS_AT_ONCE = 2048
+_ANY_PENALTY = (0.001, 0.01, 0.1, 1.0)
+# Histograms are always the same kind of feature, and a choice on few validation groups only weakens them.
+_HISTOGRAM_PENALTY = (0.1,)
+_CENTRAL_SIDE = 32
 
 
 @dataclass(frozen=True)
@@ -54,3 +65,45 @@ class LinearBaseline:
 
     def predict_proba(self, features: np.ndarray) -> np.ndarray:
         return softmax(self.logits(features), axis=1)
+
+
+class PlainFeatures(NamedTuple):
+    name: str
+    chunks: Iterator[np.ndarray]
+    inverse_penalties: Sequence[float] = _ANY_PENALTY
+
+
+def plain_features(model: Any, X: Any) -> PlainFeatures | None:
+    """What the baseline beside this model sees of its inputs. A model of single tiles has none for slides."""
+    starts = range(0, len(X), _ROWS_AT_ONCE)
+    if not hasattr(model, "image_format_"):
+        chunks = (X.iloc[start : start + _ROWS_AT_ONCE].to_numpy() for start in starts)
+        return PlainFeatures(
+            "logistic_regression", (np.float32((each - model.mean_) / model.scale_) for each in chunks)
+        )
+    if not isinstance(X, ImageStore) and not getattr(model, "takes_bags_", False):
+        return None
+    if isinstance(model, TileDBN):
+        inputs, tissue, _ = model.prepare(X)
+        features = np.full((len(X), model.n_embedding_), np.nan, np.float32)
+        if tissue.any():
+            features[tissue] = (inputs.means() if model.takes_bags_ else inputs)[:, : model.n_embedding_]
+        return PlainFeatures("mean_tile" if model.takes_bags_ else "linear_probe", iter([features]))
+    assert isinstance(model, ConvDBNClassifier)
+    network = model.scorer_.network
+
+    def describe(row: int) -> np.ndarray:
+        fractions = as_fractions(X[row])
+        histogram = colour_histogram(fractions, *network.levels.tolist())
+        if not network.keeps_position:
+            return histogram
+        return np.r_[histogram, centre(fractions, min(_CENTRAL_SIDE, network.crop))[::2, ::2].ravel()]
+
+    def chunk(start: int) -> np.ndarray:
+        with reproducible_threads():
+            return np.stack(list(parallel_map(describe, range(len(X))[start : start + _ROWS_AT_ONCE])))
+
+    if network.keeps_position:
+        return PlainFeatures("central_pixels", map(chunk, starts))
+    name = "colour_histogram" if model.image_format_.channels == 3 else "grey_histogram"
+    return PlainFeatures(name, map(chunk, starts), _HISTOGRAM_PENALTY)

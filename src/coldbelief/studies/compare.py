@@ -16,17 +16,19 @@ from coldbelief.annealing.topology import WorkingGraph
 from coldbelief.data.dataset import Dataset
 from coldbelief.data.splits import Split, sample_with_every_class, train_split
 from coldbelief.errors import InputError
+from coldbelief.estimators.tiles import TileDBN
 from coldbelief.learning.batches import stream
 from coldbelief.learning.threads import reproducible_threads
 from coldbelief.models import Model
-from coldbelief.progress import listening, track
+from coldbelief.parallel import spread
+from coldbelief.progress import listening
 from coldbelief.samplers import Annealer, Exact, Population, Sampler, partition
 from coldbelief.samplers.annealer import announce
 from coldbelief.samplers.audit import USELESS_HEAD_START
 from coldbelief.samplers.base import State
 from coldbelief.samplers.names import opened, sampler_for
-from coldbelief.studies.inputs import Inputs, inputs_for_training
 from coldbelief.studies.recipe import Recipe
+from coldbelief.studies.study import Study
 from coldbelief.studies.trials import interval
 
 CONTROLS = ("population", "none")
@@ -55,11 +57,14 @@ def compare(
         raise InputError("A comparison needs at least two seeds, for its intervals.")
     recipe = replace(recipe, **{name: value for name, value in _DEFAULTS.items() if getattr(recipe, name) is None})
     assert recipe.pretrain_updates
-    annealer = Annealer(recipe.chip or Annealer.chip, chip_seconds=recipe.chip_seconds)
+    recipe = replace(recipe, sampler="annealer", chip=recipe.chip or Annealer.chip)
     names = [Recipe(name).sampler or "" for name in dict.fromkeys(["annealer", *samplers, *CONTROLS])]
+    whole, annealer = Study.of(data, recipe), recipe.chosen_sampler
+    data, inputs = whole.data, whole.inputs
+    if isinstance(whole.estimator(0), TileDBN) or data.is_survival:
+        raise InputError("A comparison takes classes of plain images or of features: no slides, encoder or survival.")
     split = train_split(data, None, recipe.seed)
-    inputs = inputs_for_training(data, recipe)
-    study = _Study(inputs, data.rows["label"].to_numpy(str), split, recipe, checkpoint)
+    study = _Trials(whole, split, checkpoint)
     lengths = sorted({max(recipe.pretrain_updates // share, 1) for share in (9, 3, 1)})
     plan = [
         (name, recipe.seed + trial, n_updates)
@@ -75,9 +80,8 @@ def compare(
         probes = [(annealer, shapes[0], _SETTLING + _PROBES)] * len(lengths)
         announce(([(annealer, shape, length) for shape in shapes for length in lengths] + probes) * n_seeds)
         rows = [
-            {"sampler": name, "seed": seed, "updates": n_updates}
-            | study.trial(name, annealer if name == "annealer" else name, seed, n_updates)
-            for name, seed, n_updates in track("Comparing", plan, len(plan))
+            dict(zip(("sampler", "seed", "updates"), trial, strict=True)) | outcome
+            for trial, outcome in zip(plan, spread("Comparing", study.run, plan), strict=True)
         ]
         solver, layout = annealer.device.solver, annealer.device.layout(shapes[0].ising())
 
@@ -114,30 +118,28 @@ def _verdict(chip: str, gaps: dict[str, Any], head_start: float) -> str:
     return f"The chip ({chip}) {finding}, against {against} ({figures})."
 
 
-class _Study:
-    def __init__(
-        self, inputs: Inputs, labels: np.ndarray, split: Split, recipe: Recipe, checkpoint: Path | None
-    ) -> None:
-        self._inputs, self._labels, self._recipe, self._checkpoint = inputs, labels, recipe, checkpoint
-        most = _MOST_ROWS[inputs.unit]
+class _Trials:
+    def __init__(self, study: Study, split: Split, checkpoint: Path | None) -> None:
+        self._study, self._labels, self._checkpoint = study, study.data.rows["label"].to_numpy(str), checkpoint
+        most = _MOST_ROWS[study.inputs.unit]
         self.rows = {
-            part: sample_with_every_class(split.rows(part), labels, limit, stream(recipe.seed, part))
+            part: sample_with_every_class(split.rows(part), self._labels, limit, stream(study.recipe.seed, part))
             for part, limit in (("train", most), ("validation", most // 4), ("test", most))
         }
 
     def layer_shapes(self) -> list[Model]:
-        return self._inputs.estimator(self._recipe, 0)._layer_shapes(self._inputs.take(self.rows["train"]))
+        return self._study.estimator(0)._layer_shapes(self._study.inputs.take(self.rows["train"]))
 
-    def trial(self, name: str, sampler: Sampler | str, seed: int, n_updates: int) -> dict[str, float]:
+    def run(self, trial: tuple[str, int, int]) -> dict[str, float]:
         """A finished trial is kept whole, so that resuming repeats neither its work nor its chip time."""
+        (name, seed, n_updates), inputs = trial, self._study.inputs
+        sampler = self._study.recipe.chosen_sampler if name == "annealer" else name
         folder = self._checkpoint and self._checkpoint / f"{name}-{seed}-{n_updates}"
-        train, held, test = (self._inputs.take(rows) for rows in self.rows.values())
+        train, held, test = (inputs.take(rows) for rows in self.rows.values())
         train_labels, held_labels, test_labels = (self._labels[rows] for rows in self.rows.values())
-        model = self._inputs.estimator(self._recipe, seed).set_params(
-            sampler=sampler, pretrain_updates=max(n_updates, 1)
-        )
+        model = self._study.estimator(seed, sampler=sampler, pretrain_updates=max(n_updates, 1))
         rows = np.concatenate(list(self.rows.values()))
-        kept = model._seed_and_checkpoint(folder, self._inputs.digests[rows], self._labels[rows])[1].within("trial")
+        kept = model._seed_and_checkpoint(folder, inputs.digests[rows], self._labels[rows])[1].within("trial")
         if saved := kept.load():
             return {column: float(value) for column, value in saved.items()}
 

@@ -6,48 +6,65 @@ from pathlib import Path
 import numpy as np
 
 from coldbelief.data.columns import listed, spelling_key
+from coldbelief.data.copies import copies_of
 from coldbelief.data.dataset import Dataset
-from coldbelief.data.splits import train_split, with_few_labels
+from coldbelief.data.splits import Split, train_split, with_few_labels, without_empty
 from coldbelief.errors import InputError
 from coldbelief.labels import positive_class
-from coldbelief.studies.fitting import Fitted, fit_split, hash_names
-from coldbelief.studies.inputs import inputs_for_model, inputs_for_training
+from coldbelief.samplers.names import opened
+from coldbelief.studies.fitting import Fitted, fit_split, hash_names, sides_of
+from coldbelief.studies.inputs import inputs_for_model
+from coldbelief.studies.predictions import is_survival
 from coldbelief.studies.recipe import Recipe
-from coldbelief.studies.results import Result, assemble
+from coldbelief.studies.results import Result, assemble, timeline_of
+from coldbelief.studies.study import Study, with_copies_grouped
 
 
 def train_and_test(
     data: Dataset, recipe: Recipe, test_fold: int | None = None, checkpoint: Path | None = None
 ) -> tuple[Result, Fitted]:
-    split = train_split(data, test_fold, recipe.seed)
-    if recipe.labelled_groups is not None:
-        split = with_few_labels(data, split, recipe.labelled_groups, recipe.seed)
-    inputs, everything = inputs_for_training(data, recipe), np.arange(len(data.rows))
-    fitted = fit_split(data, inputs, split, recipe, recipe.seed, checkpoint)
-    part = np.where((split.part == "test") & fitted.has_seen(inputs, everything), "seen", split.part)
-    result = assemble(
-        "Training", data, inputs, data.rows.assign(split=part), fitted.predict(inputs, everything),
-        fitted.predict_baselines(inputs, everything), [fitted], split=split.description, seed=recipe.seed,
-    )  # fmt: skip
-    return result, fitted
+    train_split(data, test_fold, recipe.seed)  # refuses what it can before the images are read
+    study = Study.of(data, recipe)
+    data, inputs, timeline = study.data, study.inputs, timeline_of(data, recipe.horizons)
+    split = usable(study, train_split(data, test_fold, recipe.seed), recipe.seed)
+    with opened(recipe.chosen_sampler):
+        fitted = fit_split(study, split, recipe.seed, checkpoint)
+    levels = fitted.predict(data, inputs, data.rows.assign(split=sides_of(study, fitted, split)), timeline)
+    result = assemble("Training", data, inputs, levels, [fitted], timeline, split=split.description, seed=recipe.seed)
+    return result, for_keeping(study, fitted, split)
 
 
-def evaluate(data: Dataset, fitted: Fitted, positive: str | None, seed: int) -> Result:
-    """Inputs that the model has seen, and the rest of their groups, are predicted but not scored."""
-    classes = [str(name) for name in fitted.model.classes_]
-    labels = data.rows["label"].map(spelling_key).map({spelling_key(name): name for name in classes})
-    if labels.isna().any():
-        unknown = data.rows["label"][labels.isna()].unique().tolist()
-        raise InputError(
-            f"{data.source} has labels that the model lacks: {listed(unknown)}. It knows {listed(classes)}."
-        )
-    fitted = replace(fitted, positive=positive_class(classes, positive or fitted.positive))
-    inputs, everything, groups = inputs_for_model(data, fitted.model), np.arange(len(labels)), data.rows["group"]
-    seen = groups.isin(groups[fitted.has_seen(inputs, everything)]).to_numpy()
+def usable(study: Study, split: Split, seed: int) -> Split:
+    """Without slides that have no tissue, and without the labels that the recipe hides."""
+    if study.recipe.labelled_groups is not None:
+        split = with_few_labels(study.data, split, study.recipe.labelled_groups, seed)
+    return without_empty(study.data, split, study.inputs.empty)
+
+
+def for_keeping(study: Study, fitted: Fitted, split: Split) -> Fitted:
+    prints = study.inputs.fingerprints
+    return fitted if prints is None else replace(fitted, fingerprints=prints[split.used])
+
+
+def evaluate(data: Dataset, fitted: Fitted, recipe: Recipe) -> Result:
+    """Inputs that the model has seen, their near-copies, and the rest of their groups are predicted but not scored."""
+    if data.is_survival != is_survival(fitted.model):
+        needs = "labels, not --time and --event" if data.is_survival else "--time and --event"
+        raise InputError(f"To be scored, this model needs {needs}.")
+    if not data.is_survival:
+        classes = [str(name) for name in fitted.model.classes_]
+        data = replace(data, rows=data.rows.assign(label=_known_labels(data, classes)))
+        fitted = replace(fitted, positive=positive_class(classes, recipe.positive or fitted.positive))
+    inputs, timeline = inputs_for_model(data, fitted.model), timeline_of(data, recipe.horizons)
+    data = with_copies_grouped(replace(data, rows=data.rows.drop(columns=["fold", "split"], errors="ignore")), inputs)
+    seen, groups = np.isin(inputs.digests, fitted.seen), data.rows["group"]
+    if fitted.fingerprints is not None and inputs.fingerprints is not None:
+        seen |= copies_of(inputs.fingerprints, fitted.fingerprints)
+    seen = groups.isin(groups[seen]).to_numpy()
+    facts = data.rows.assign(split=np.where(inputs.empty, "no_tissue", np.where(seen, "seen", "test")))
     result = assemble(
-        "Evaluation", data, inputs, data.rows.assign(label=labels, split=np.where(seen, "seen", "test")),
-        fitted.predict(inputs, everything), fitted.predict_baselines(inputs, everything), [fitted],
-        split=f"every {inputs.unit} that is new to the model for testing", seed=seed,
+        "Evaluation", data, inputs, fitted.predict(data, inputs, facts, timeline), [fitted], timeline,
+        split=f"every {inputs.unit} that is new to the model for testing", seed=recipe.seed,
     )  # fmt: skip
     # Two cohorts may well both number their patients from 1, so a shared name alone proves nothing.
     if n_namesakes := np.isin(hash_names(groups[~seen].unique()), fitted.seen_groups).sum():
@@ -56,3 +73,13 @@ def evaluate(data: Dataset, fitted: Fitted, positive: str | None, seed: int) -> 
             "these results are too good."
         )
     return result
+
+
+def _known_labels(data: Dataset, classes: list[str]) -> np.ndarray:
+    labels = data.rows["label"].map(spelling_key).map({spelling_key(name): name for name in classes})
+    if labels.isna().any():
+        unknown = data.rows["label"][labels.isna()].unique().tolist()
+        raise InputError(
+            f"{data.source} has labels that the model lacks: {listed(unknown)}. It knows {listed(classes)}."
+        )
+    return labels.to_numpy()

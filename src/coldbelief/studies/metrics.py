@@ -33,15 +33,23 @@ class Scorer:
     positive: str | None
     seed: int
 
-    def compare(self, model: np.ndarray, baselines: dict[str, np.ndarray]) -> dict[str, Any]:
-        """The ``test``, ``baselines`` and ``differences`` of ``metrics.json``."""
-        draws = self._draws(model)
-        others = {name: self._draws(probabilities) for name, probabilities in baselines.items()}
+    def compare(
+        self, model: np.ndarray, baselines: dict[str, np.ndarray], called: np.ndarray | None = None
+    ) -> dict[str, Any]:
+        """The ``test``, ``baselines`` and ``differences`` of ``metrics.json``, from probabilities.
+
+        ``called`` holds the model's classes by number, if they are not simply the likeliest.
+        """
+        called = model.argmax(axis=1) if called is None else called
+        draws = self._draws(model, called)
+        others = {name: self._draws(each, each.argmax(axis=1)) for name, each in baselines.items()}
         return {
-            "test": self._summary(model, draws),
-            "baselines": {name: self._summary(baselines[name], other) for name, other in others.items()},
+            "test": self._summary(model, called, draws),
+            "baselines": {
+                name: self._summary(each, each.argmax(axis=1), others[name]) for name, each in baselines.items()
+            },
             "differences": {
-                name: _estimates({metric: draws[metric,] - other[metric,] for metric in HEADLINE})
+                name: estimates({metric: draws[metric,] - other[metric,] for metric in HEADLINE})
                 for name, other in others.items()
             },
         }
@@ -50,9 +58,9 @@ class Scorer:
     def truth(self) -> np.ndarray:
         return pd.Index(self.classes).get_indexer(self.rows["label"])
 
-    def _summary(self, probabilities: np.ndarray, draws: Draws) -> dict[str, Any]:
+    def _summary(self, probabilities: np.ndarray, called: np.ndarray, draws: Draws) -> dict[str, Any]:
         truth, n_classes = self.truth, len(self.classes)
-        confusion = np.bincount(truth * n_classes + probabilities.argmax(axis=1), minlength=n_classes**2)
+        confusion = np.bincount(truth * n_classes + called, minlength=n_classes**2)
         summary = {
             **self._headline(draws),
             "log_loss": float(-np.log(probabilities[np.arange(len(truth)), truth].clip(1e-15)).mean()),
@@ -60,25 +68,25 @@ class Scorer:
             "by_class": {
                 name: {
                     "n": int((truth == index).sum()),
-                    **_estimates({metric: draws[metric, name] for metric in HEADLINE[2:]}),
+                    **estimates({metric: draws[metric, name] for metric in HEADLINE[2:]}),
                 }
                 for index, name in enumerate(self.classes)
             },
-            "pairs": [{"classes": key[1:], **_estimates({"auc": draws[key]})} for key in draws if len(key) == 3],
+            "pairs": [{"classes": key[1:], **estimates({"auc": draws[key]})} for key in draws if len(key) == 3],
         }
         if "magnification" in self.rows:
             summary["by_magnification"] = {}
             for level in sorted(set(self.rows["magnification"]), key=lambda text: (len(text), text)):
                 chosen = (self.rows["magnification"] == level).to_numpy()
                 part = Scorer(self.rows[chosen], self.classes, self.positive, self.seed)
-                summary["by_magnification"][level] = part._headline(part._draws(probabilities[chosen]))
+                summary["by_magnification"][level] = part._headline(part._draws(probabilities[chosen], called[chosen]))
         return summary
 
     def _headline(self, draws: Draws) -> dict[str, Any]:
         counts = {"n": len(self.rows), "n_groups": self.rows["group"].nunique()}
-        return {**_estimates({metric: draws[metric,] for metric in HEADLINE}), **counts}
+        return {**estimates({metric: draws[metric,] for metric in HEADLINE}), **counts}
 
-    def _row_counts(self) -> Iterator[np.ndarray]:
+    def row_counts(self) -> Iterator[np.ndarray]:
         """How often each row is drawn, of shape (rows, resamples), a few resamples at a time."""
         group_of, groups = pd.factorize(self.rows["group"])
         rng, step = np.random.default_rng(self.seed), max(_CELLS_AT_ONCE // len(group_of), 1)
@@ -90,22 +98,22 @@ class Scorer:
             drawn = rng.integers(len(groups), size=(min(step, N_RESAMPLES - start), len(groups)))
             yield np.stack([np.bincount(each, minlength=len(groups)) for each in drawn], axis=1).astype(float)[group_of]
 
-    def _draws(self, probabilities: np.ndarray) -> Draws:
+    def _draws(self, probabilities: np.ndarray, calls: np.ndarray) -> Draws:
         truth, n_classes = self.truth, len(self.classes)
-        actual, called = (np.eye(n_classes)[labels].T for labels in (truth, probabilities.argmax(axis=1)))
-        curves: dict[tuple[str, ...], _Ranking] = {
-            ("auc", name): _Ranking(probabilities[:, index], truth == index, truth != index)
+        actual, called = (np.eye(n_classes)[labels].T for labels in (truth, calls))
+        curves: dict[tuple[str, ...], Ranking] = {
+            ("auc", name): Ranking(probabilities[:, index], truth == index, truth != index)
             for index, name in enumerate(self.classes)
         }
         if 2 < n_classes <= _MOST_CLASSES_FOR_PAIRS:
             logs = np.log(probabilities.clip(1e-300))
             for first, second in combinations(range(n_classes), 2):
                 key = "auc", self.classes[first], self.classes[second]
-                curves[key] = _Ranking(logs[:, first] - logs[:, second], truth == first, truth == second)
+                curves[key] = Ranking(logs[:, first] - logs[:, second], truth == first, truth == second)
         present = [name for index, name in enumerate(self.classes) if (truth == index).any()]
 
         chunks = []
-        for counts in self._row_counts():
+        for counts in self.row_counts():
             total, members, hits = counts.sum(axis=0), actual @ counts, (actual * called) @ counts
             with np.errstate(invalid="ignore"):
                 chunk = {key: ranking.auc(counts) for key, ranking in curves.items()}
@@ -123,7 +131,7 @@ class Scorer:
         return {key: np.concatenate([chunk[key] for chunk in chunks]) for key in chunks[0]}
 
 
-class _Ranking:
+class Ranking:
     """Rows sorted once by score, for the AUC under many weightings. Ties count half."""
 
     def __init__(self, scores: np.ndarray, positive: np.ndarray, negative: np.ndarray) -> None:
@@ -139,7 +147,7 @@ class _Ranking:
         return wins / (positives.sum(axis=0) * negatives.sum(axis=0))
 
 
-def _estimates(draws: dict[str, np.ndarray]) -> dict[str, Any]:
+def estimates(draws: dict[str, np.ndarray]) -> dict[str, Any]:
     """Values and 95% percentile intervals; None where a class is absent, or groups are too few to resample."""
     with warnings.catch_warnings(action="ignore", category=RuntimeWarning):
         intervals = {name: np.nanpercentile(values[1:], [2.5, 97.5]) for name, values in draws.items()}

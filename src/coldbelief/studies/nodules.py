@@ -13,6 +13,7 @@ from coldbelief.data.columns import listed
 from coldbelief.data.ct import PatchCut, Scan
 from coldbelief.data.ct.candidates import COORDINATES
 from coldbelief.data.ct.lungs import TISSUE_HU, LungMask, find_lungs
+from coldbelief.data.ct.patches import NO_CUT
 from coldbelief.errors import InputError
 from coldbelief.learning.threads import parallel_map, reproducible_threads
 from coldbelief.progress import track
@@ -50,10 +51,7 @@ class Findings:
 def patch_cut(model: Any) -> PatchCut:
     """How the model's patches were cut, or a refusal if it does not know."""
     if getattr(model, "window", None) is None or getattr(model, "spacing", None) is None:
-        raise InputError(
-            "This model cannot take CT scans, as it does not know how its patches were cut. Train it with --window "
-            "and --spacing, such as: train patches.npz --window -1000,400 --spacing 0.7"
-        )
+        raise InputError(NO_CUT)
     low, high = model.window
     return PatchCut((low, high), model.spacing, int(model.image_format_.native))
 

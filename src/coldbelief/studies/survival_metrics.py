@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from coldbelief.studies import survival_fits as fits
-from coldbelief.studies.metrics import Scorer, _estimates, _Ranking
+from coldbelief.studies.metrics import Ranking, Scorer, estimates
 from coldbelief.studies.survival_scores import Concordance, brier_score, censoring_weights
 
 _ROUND = np.array([float(f"{digit}e{power}") for power in range(-6, 13) for digit in (1, 2, 3, 5)])
@@ -62,7 +62,7 @@ def score_survival(
             for horizon in horizons
         }
         counts = {"n": len(once), "n_events": int(once["event"].sum())}
-        return {**_estimates({name: own[name] for name in metrics}), **counts, "calibration": calibration}
+        return {**estimates({name: own[name] for name in metrics}), **counts, "calibration": calibration}
 
     def attempt(statistic: Callable[..., Any], *arguments: Any) -> dict[str, Any]:
         try:
@@ -76,7 +76,7 @@ def score_survival(
         "test": summary(model, draws),
         "baselines": {name: summary(baselines[name], other) for name, other in other_draws.items()},
         "differences": {
-            name: _estimates({metric: draws[metric] - other[metric] for metric in metrics})
+            name: estimates({metric: draws[metric] - other[metric] for metric in metrics})
             for name, other in other_draws.items()
         },
         "folds": [
@@ -109,11 +109,11 @@ def _draws(
     chunks: list[list[Draws]] = [[] for _ in models]
     with warnings.catch_warnings(action="ignore", category=RuntimeWarning):
         rankings = {
-            (index, horizon): [_Ranking(risk[rows], time[rows] <= horizon, time[rows] > horizon) for rows in folds]
+            (index, horizon): [Ranking(risk[rows], time[rows] <= horizon, time[rows] > horizon) for rows in folds]
             for index, risk in enumerate(risks)
             for horizon in horizons
         }
-        for counts in Scorer(patients, (), None, seed)._row_counts():
+        for counts in Scorer(patients, (), None, seed).row_counts():
             for own, each in zip(chunks, concordances, strict=True):
                 by_fold = np.array([concordance(counts[rows]) for concordance, rows in zip(each, folds, strict=True)])
                 own.append({"c_index": np.nanmean(by_fold, axis=0), "folds": by_fold[:, 0]})

@@ -4,15 +4,16 @@ import hashlib
 import json
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-import joblib
 import numpy as np
 from scipy import stats
 
 from coldbelief.files import write_atomically
-from coldbelief.progress import listening, track
+from coldbelief.parallel import spread
+from coldbelief.progress import listening
 
 Outcome = dict[str, Any]
 
@@ -27,22 +28,20 @@ class TrialRunner:
     function: Callable[[Any], Outcome]
     fingerprint: str
     folder: Path | None = None
-    n_jobs: int = 1
     _done: dict[str, Outcome] = field(default_factory=dict)
 
     def run(self, task: str, trials: Sequence[Any]) -> list[Outcome]:
-        keys = [hashlib.sha256(f"{self.fingerprint}{trial!r}".encode()).hexdigest()[:24] for trial in trials]
+        keys = [
+            hashlib.sha256(f"{self.fingerprint}{trial!r}".encode(errors="replace")).hexdigest()[:24] for trial in trials
+        ]
         new = {key: trial for key, trial in zip(keys, trials, strict=True) if key not in self._done}
-        calls = (
-            joblib.delayed(_once)(self.function, trial, self.folder and self.folder / f"{key}.json")
-            for key, trial in new.items()
-        )
-        outcomes = joblib.Parallel(self.n_jobs, return_as="generator")(calls)
-        self._done.update(zip(new, list(track(task, outcomes, len(new))), strict=True))
+        jobs = [(trial, self.folder and self.folder / f"{key}.json") for key, trial in new.items()]
+        self._done.update(zip(new, list(spread(task, partial(_once, self.function), jobs)), strict=True))
         return [self._done[key] for key in keys]
 
 
-def _once(function: Callable[[Any], Outcome], trial: Any, path: Path | None) -> Outcome:
+def _once(function: Callable[[Any], Outcome], job: tuple[Any, Path | None]) -> Outcome:
+    trial, path = job
     if path and path.exists():
         return json.loads(path.read_bytes())
     with listening(lambda task, done, total: None):

@@ -1,63 +1,51 @@
-"""Searching a classifier's settings on validation data. Test rows are never scored."""
+"""Searching a model's settings on validation data. Test rows are never scored."""
 
 import hashlib
-from dataclasses import dataclass, replace
-from functools import cached_property
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from sklearn.metrics import log_loss
 
 from coldbelief.data.dataset import Dataset
-from coldbelief.data.splits import Split, train_split
+from coldbelief.data.splits import Split, train_split, with_validation
 from coldbelief.errors import DivergenceError
 from coldbelief.samplers.names import opened
-from coldbelief.studies.inputs import Inputs, inputs_for_training
+from coldbelief.studies.holdout import usable
+from coldbelief.studies.predictions import head_inputs, head_of
 from coldbelief.studies.recipe import Recipe
 from coldbelief.studies.search import Axis, Found, Settings, search
+from coldbelief.studies.study import Study
 from coldbelief.studies.trials import Outcome, TrialRunner
 
 AXES = (Axis("learning_rate", 0.004), Axis("weight_decay", 0.03))
 
 
-@dataclass
-class _Scorer:
-    data: Dataset
-    split: Split
-    recipe: Recipe
-
-    @cached_property
-    def inputs(self) -> Inputs:
-        return inputs_for_training(self.data, self.recipe)
-
-    def __getstate__(self) -> dict[str, Any]:
-        """Another process is sent paths and not pixels."""
-        return {name: value for name, value in vars(self).items() if name != "inputs"}
-
-    def __call__(self, trial: tuple[Settings, int]) -> Outcome:
-        settings, number = trial
-        labels, train, held = (
-            self.data.rows["label"].to_numpy(str),
-            self.split.rows("train"),
-            self.split.rows("validation"),
-        )
-        model = self.inputs.estimator(self.recipe, self.recipe.seed + number).set_params(**settings)
-        try:
-            model.fit(self.inputs.take(train), labels[train], X_val=self.inputs.take(held), y_val=labels[held])
-        except DivergenceError:
-            return {"accuracy": 0.0}
-        probabilities = model.predict_proba(self.inputs.take(held))
-        accuracy = np.mean(model.classes_[probabilities.argmax(axis=1)] == labels[held])
-        return {"accuracy": float(accuracy), "loss": log_loss(labels[held], probabilities, labels=model.classes_)}
-
-
-def tune(data: Dataset, recipe: Recipe, test_fold: int | None, n_jobs: int, checkpoint: Path | None = None) -> Found:
-    recipe.check_jobs(n_jobs)
-    scorer = _Scorer(data, train_split(data, test_fold, recipe.seed), recipe)
-    description = repr((replace(recipe, chip_seconds=None), scorer.split.part.tolist(), list(data.rows["label"])))
-    fingerprint = hashlib.sha256(description.encode() + scorer.inputs.digests.tobytes()).hexdigest()
+def tune(data: Dataset, recipe: Recipe, test_fold: int | None, checkpoint: Path | None = None) -> Found:
+    """For survival, the C-index stands in for accuracy."""
+    study = Study.of(data, recipe)
+    split = usable(study, train_split(study.data, test_fold, recipe.seed), recipe.seed)
+    split = with_validation(study.data, split, recipe.seed)
+    facts = study.data.rows.to_csv(), None if data.covariates is None else data.covariates.to_csv()
+    description = repr((replace(recipe, chip_seconds=None), split.part.tolist(), facts))
+    fingerprint = hashlib.sha256(description.encode(errors="replace") + study.inputs.digests.tobytes()).hexdigest()
+    runner = TrialRunner(partial(_score, study, split, checkpoint), fingerprint, checkpoint)
     with opened(recipe.chosen_sampler):
-        return search(
-            AXES, lambda settings, number: (settings, number), TrialRunner(scorer, fingerprint, checkpoint, n_jobs)
-        )
+        return search(AXES, lambda settings, number: (settings, number), runner)
+
+
+def _score(study: Study, split: Split, checkpoint: Path | None, trial: tuple[Settings, int]) -> Outcome:
+    settings, number = trial
+    model = study.estimator(study.recipe.seed + number, **settings)
+    name = "-".join(map(str, [*settings.values(), number]))
+    try:
+        study.fit(model, split, checkpoint and checkpoint / f"fit-{name}")
+    except DivergenceError:
+        return {"accuracy": 0.0}
+    X, y, _, covariates = study.cases(split.rows("validation"), model)
+    if study.data.is_survival:
+        return {"accuracy": float(np.nan_to_num(head_of(model).score(head_inputs(model, X, covariates)[0], y)))}
+    probabilities = model.predict_proba(X)
+    accuracy = np.mean(model.classes_[probabilities.argmax(axis=1)] == y)
+    return {"accuracy": float(accuracy), "loss": log_loss(y, probabilities, labels=model.classes_)}

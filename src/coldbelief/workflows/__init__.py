@@ -14,6 +14,7 @@ _HOMES = {
     "compare": "workflows.comparing",
     "tune": "workflows.searching",
     "reproduce": "workflows.searching",
+    "machines": "workflows.placement",
     "fetch": "data.fetch",
     "predict": "workflows.prediction",
 }

@@ -10,7 +10,7 @@ from coldbelief.report import comparison as drawings
 from coldbelief.report import page
 from coldbelief.studies import compare as study
 from coldbelief.studies.recipe import Recipe
-from coldbelief.workflows.run_folder import claim, write_outputs
+from coldbelief.workflows.run_folder import studying, write_outputs
 
 
 def compare(
@@ -23,8 +23,8 @@ def compare(
     seeds: int = 5,
 ) -> dict[str, Any]:
     """The annealer, ``samplers`` and both controls, side by side. Returns what it wrote to ``metrics.json``."""
-    with claim(Path(out)) as work:
-        found = study.compare(read_dataset(Path(data), columns or Columns()), recipe or Recipe(), samplers, seeds, work)
+    with studying(out, recipe) as (work, recipe):
+        found = study.compare(read_dataset(Path(data), columns or Columns()), recipe, samplers, seeds, work)
         figures = {"curves": drawings.curves(found.trials)}
         if found.graph and found.graph.family:
             figures["embedding"] = drawings.embedding(found.graph, found.layout)

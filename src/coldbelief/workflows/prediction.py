@@ -1,6 +1,8 @@
 """Predictions for new inputs, in which one bad file costs one row."""
 
+import hashlib
 from collections.abc import Sequence
+from operator import methodcaller
 from pathlib import Path
 from typing import Any
 
@@ -8,91 +10,164 @@ import numpy as np
 import pandas as pd
 
 from coldbelief.data.dataset import Columns
-from coldbelief.data.sources import read_feature_rows, read_unlabelled
-from coldbelief.errors import InputError, UnusableImageError
-from coldbelief.estimators.loading import load
-from coldbelief.progress import listening, log, track
-from coldbelief.studies.predictions import prediction_table
+from coldbelief.data.unlabelled import list_features
+from coldbelief.errors import InputError
+from coldbelief.estimators.loading import MODEL_FILE, load
+from coldbelief.learning.slide_reading import OK, UNREADABLE
+from coldbelief.progress import log
+from coldbelief.studies.needs import needs_of, ready_to_predict
+from coldbelief.studies.predictions import (
+    Timeline,
+    blank_table,
+    combine,
+    head_of,
+    is_survival,
+    split_curves,
+    tabulate,
+    withheld,
+)
+from coldbelief.studies.trials import TrialRunner
+from coldbelief.workflows.claims import WORK, working_in
+from coldbelief.workflows.prediction_plan import Plan
 from coldbelief.workflows.spreadsheet import write_csv
 
-_CHUNK = 64
+# How each of the files that a prediction may replace begins.
+_HEADERS = {
+    "": (b"path,status,prediction,", b"path,status,risk,"),
+    ".patients": (b"group,status,",),
+    ".nodules": (b"path,rank,",),
+    ".curves": (b"path,survival_", b"group,survival_"),
+}
+_LAST_COLUMNS = (b"p_", b"survival_", b"risk_group", b"coordZ")
+Tables = dict[str, pd.DataFrame]
 
 
 def predict(
-    run: str | Path, inputs: Sequence[str | Path] | str | Path, out: str | Path, columns: Columns | None = None
+    run: str | Path,
+    inputs: Sequence[str | Path] | str | Path,
+    out: str | Path,
+    columns: Columns | None = None,
+    *,
+    heatmaps: str | Path | None = None,
+    overlap: float = 0.0,
+    trained_mpp: float | None = None,
+    candidates: str | Path | None = None,
+    horizons: Sequence[float] | None = None,
 ) -> pd.DataFrame:
-    """One row for each image in the files, folders, tables and ``.npz`` files, in order."""
+    """One row for each image, slide, scan or row of features, in order. The same call resumes an interrupted one.
+
+    Patients, nodules and survival curves go into files beside ``out``, such as ``out.patients.csv``.
+    """
     sources, out = ([Path(each) for each in ([inputs] if isinstance(inputs, str | Path) else inputs)], Path(out))
-    _refuse_to_replace(out, sources)
-    model = load(run)
-    if not hasattr(model, "classes_"):
-        raise InputError(f"{run} holds a {type(model).__name__}, which does not classify.")
-    if hasattr(model, "image_format_"):
-        names, probabilities = _predict_images(model, sources, columns or Columns())
-    elif hasattr(model, "feature_names_in_"):
-        names, probabilities = _predict_features(model, sources, columns or Columns())
-    else:
-        raise InputError(f"{run} was fitted without column names, so a table cannot be matched to it.")
-    table = prediction_table(names, probabilities, model.classes_)
-    write_csv(out, table)
-    return table
+    _refuse_to_replace(out, [*sources, *([Path(candidates)] if candidates else [])])
+    model, timeline, columns = load(run), Timeline(), columns or Columns()
+    ready_to_predict(model, run, trained_mpp)
+    if is_survival(model):
+        timeline = Timeline.of(times := head_of(model).times_, np.ones(len(times), bool), horizons)
+    work = out.with_name(f".{out.name}{WORK}")
+    with working_in(work, out):
+        if hasattr(model, "image_format_"):
+            content = (Path(run, MODEL_FILE) if Path(run).is_dir() else Path(run)).read_bytes()
+            fingerprint = f"{hashlib.sha256(content).hexdigest()} {timeline} {trained_mpp}"
+            runner = TrialRunner(methodcaller("run", model, timeline), fingerprint, work)
+            pictures = out.with_name(f"{out.stem}.nodules")
+            plan = Plan(model, columns, overlap, _path(heatmaps), pictures, _path(candidates))
+            tables = _predict_pictures(plan, sources, runner, blank_table(model, timeline))
+        else:
+            tables = _predict_features(model, sources, columns, timeline)
+        return _write(out, tables)
 
 
-def _predict_features(model: Any, sources: Sequence[Path], columns: Columns) -> tuple[list[str], np.ndarray]:
-    parts = [read_feature_rows(source, list(model.feature_names_in_), columns) for source in sources]
-    names, features = [name for part in parts for name in part.names], pd.concat([part.features for part in parts])
-    finite = np.isfinite(features.to_numpy())
-    usable, probabilities = finite.all(axis=1), np.full((len(names), len(model.classes_)), np.nan)
+def _predict_features(model: Any, sources: Sequence[Path], columns: Columns, timeline: Timeline) -> Tables:
+    listings = [list_features(source, columns, needs_of(model)) for source in sources]
+    names = [name for listing in listings for name in listing.names]
+    rows = pd.concat([pd.concat([each.inputs, each.covariates], axis=1) for each in listings], ignore_index=True)
+    usable = np.ones(len(rows), bool) if is_survival(model) else np.isfinite(rows.to_numpy()).all(axis=1)
     for row in np.flatnonzero(~usable):
-        log.warning("%s has no number for %r.", names[row], features.columns[finite[row].argmin()])
-    if usable.any():
-        probabilities[usable] = model.predict_proba(features[usable])
-    return names, probabilities
+        log.warning("%s has no number for %r.", names[row], rows.columns[np.isfinite(rows.iloc[row]).argmin()])
+    rows = rows[list(model.feature_names_in_)][usable]
+    table = tabulate(model, rows, None, timeline).set_axis(rows.index) if len(rows) else blank_table(model, timeline)
+    table = table.reindex(range(len(names))).fillna({"status": UNREADABLE})
+    patients = _members([name for listing in listings for name in listing.patients or [""] * len(listing.names)])
+    tables = {"": _named("path", names, table)}
+    if patients:
+        tables[".patients"] = _named("group", list(patients), combine(table, list(patients.values()), model))
+    return tables
 
 
-def _predict_images(model: Any, sources: Sequence[Path], columns: Columns) -> tuple[list[str], np.ndarray]:
-    names, items = [], []
-    for source in sources:
-        source_names, images = read_unlabelled(source, columns)
-        names += source_names
-        items += [(images, index) for index in range(len(images))]
-    starts = range(0, len(items), _CHUNK)
-    chunks = [_predict(model, items[start : start + _CHUNK]) for start in track("Predicting", starts, len(starts))]
-    return names, np.concatenate(chunks)
+def _predict_pictures(plan: Plan, sources: Sequence[Path], runner: TrialRunner, blank: pd.DataFrame) -> Tables:
+    entries = plan.entries(sources)
+    outcomes = runner.run("Predicting", list(plan.jobs(entries)))
+    for problem in (problem for outcome in outcomes for problem in outcome["problems"]):
+        log.warning("%s", problem)
+
+    def as_table(rows: list[dict[str, Any]]) -> pd.DataFrame:
+        return pd.DataFrame(rows, columns=blank.columns).astype(blank.select_dtypes("number").dtypes)
+
+    table = as_table([row for outcome in outcomes for row in outcome["rows"]])
+    tables = {"": _named("path", [entry.name for entry in entries], table)}
+    if patients := _members([entry.patient for entry in entries]):
+        rows = combine(table, list(patients.values()), plan.model).to_dict("records")
+        readable = (table["status"] != UNREADABLE).to_numpy()
+        jobs = (plan.patient_job([entries[row] for row in own[readable[own]]]) for own in patients.values())
+        pooled = {place: job for place, job in enumerate(jobs) if job}
+        for place, outcome in zip(pooled, runner.run("Patients", list(pooled.values())), strict=True):
+            rows[place] = outcome["rows"][0]
+        tables[".patients"] = _named("group", list(patients), as_table(rows))
+    if any(entry.scan for entry in entries):
+        owners = (outcome for outcome in outcomes for _ in outcome["rows"])
+        hits = [
+            {"path": e.name, **hit} for e, own in zip(entries, owners, strict=True) for hit in own.get("nodules", ())
+        ]
+        tables[".nodules"] = pd.DataFrame(
+            hits, columns=None if hits else ["path", "rank", "coordX", "coordY", "coordZ"]
+        )
+    return tables
 
 
-class _Lazy:
-    def __init__(self, items: list[tuple[Any, int]]) -> None:
-        self._items = items
-
-    def __len__(self) -> int:
-        return len(self._items)
-
-    def __getitem__(self, position: int) -> np.ndarray:
-        images, index = self._items[position]
-        return images[index]
+def _members(patients: list[str]) -> dict[str, np.ndarray]:
+    names = pd.Series(patients, dtype=object)
+    return {name: rows for name, rows in names.groupby(names, sort=False).indices.items() if name}
 
 
-def _predict(model: Any, items: list[tuple[Any, int]]) -> np.ndarray:
-    """A chunk with a bad image is tried again one image at a time, which gives the same numbers."""
-    try:
-        with listening(lambda task, done, total: None):
-            return model.predict_proba(_Lazy(items))
-    except InputError as error:
-        if len(items) > 1:
-            return np.concatenate([_predict(model, [item]) for item in items])
-        images, index = items[0]
-        log.warning("%s", error.naming(images.describe(index)) if isinstance(error, UnusableImageError) else error)
-        return np.full((1, len(model.classes_)), np.nan)
+def _named(key: str, names: Sequence[str], table: pd.DataFrame) -> pd.DataFrame:
+    return withheld(pd.concat([pd.Series(names, name=key), table.reset_index(drop=True)], axis=1))
+
+
+def _write(out: Path, tables: Tables) -> pd.DataFrame:
+    """The main file comes last, so that it is never newer than those beside it."""
+    for ending, key in (("", "path"), (".patients", "group")):
+        if ending in tables:
+            tables[ending], curves = split_curves(tables[ending], key)
+            tables |= {} if curves is None else {".curves": curves}
+    for ending in reversed(_HEADERS):
+        if ending in tables:
+            write_csv(_beside(out, ending), tables[ending])
+        else:
+            _beside(out, ending).unlink(missing_ok=True)
+    for status, rows in tables[""].groupby("status"):
+        if status not in (OK, UNREADABLE):
+            log.warning("No diagnosis (%s): %s%s", status, ", ".join(rows["path"][:10]), " ..." * (len(rows) > 10))
+    return tables[""]
+
+
+def _beside(out: Path, ending: str) -> Path:
+    return out.with_name(f"{out.stem}{ending}{out.suffix}")
+
+
+def _path(text: str | Path | None) -> Path | None:
+    return None if text is None else Path(text)
 
 
 def _refuse_to_replace(out: Path, sources: Sequence[Path]) -> None:
-    """Only the output of an earlier ``predict`` may be replaced."""
+    """Only the output of an earlier ``predict`` may be replaced. A run's tables, and annotated ones, end otherwise."""
     if out.is_dir() or out.suffix.lower() in (".xlsx", ".xls"):
         raise InputError(f"{out} is a folder or a workbook; --out needs the name of a CSV file.")
-    if out.exists() and out.stat().st_size:
-        with out.open("rb") as file:
-            header = file.readline(65_536).rstrip().split(b",")
-        is_own = header[:3] == [b"path", b"status", b"prediction"] and header[-1].lstrip(b'"').startswith(b"p_")
-        if not is_own or any(source.exists() and out.samefile(source) for source in sources):
-            raise InputError(f"{out} already exists, and is not an earlier prediction. Choose another --out.")
+    for ending, beginnings in _HEADERS.items():
+        path = _beside(out, ending)
+        if path.exists() and path.stat().st_size:
+            with path.open("rb") as file:
+                header = file.readline(65_536).rstrip()
+            is_own = header.startswith(beginnings) and header.split(b",")[-1].lstrip(b'"').startswith(_LAST_COLUMNS)
+            if not is_own or any(source.exists() and path.samefile(source) for source in sources):
+                raise InputError(f"{path} already exists, and is not an earlier prediction. Choose another --out.")

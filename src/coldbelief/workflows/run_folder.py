@@ -1,14 +1,12 @@
 """The folder that a command writes its results into."""
 
 import json
-import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from dataclasses import asdict
+from contextlib import contextmanager
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-import filelock
 import numpy as np
 import pandas as pd
 import torch
@@ -16,61 +14,32 @@ import torch
 from coldbelief.errors import InputError
 from coldbelief.estimators.loading import MODEL_FILE, load
 from coldbelief.files import write_atomically
-from coldbelief.learning.checkpoint import read_tensors, write_tensors
-from coldbelief.report import figures, page
+from coldbelief.learning.checkpoint import nest, read_tensors, unnest, write_tensors
+from coldbelief.report import figures, page, survival
 from coldbelief.studies.baseline import LinearBaseline
+from coldbelief.studies.cox_baselines import CoxBaseline
 from coldbelief.studies.fitting import Fitted
 from coldbelief.studies.metrics import N_RESAMPLES
+from coldbelief.studies.predictions import is_survival
+from coldbelief.studies.recipe import Recipe
 from coldbelief.studies.results import Result
+from coldbelief.workflows.claims import LEDGER, begin_writing, claim
 from coldbelief.workflows.spreadsheet import write_csv
 
 _COMPANION_FILE = "baseline.safetensors"
-_OUTPUTS = (MODEL_FILE, _COMPANION_FILE, "metrics.json", "predictions.csv", "trials.csv", "report.html", "figures")
-_WORK = ".unfinished"
 
 
 @contextmanager
-def claim(folder: Path) -> Iterator[Path]:
-    """Hold the folder for one command, and give a place for its checkpoints, which success removes.
-
-    ``metrics.json`` is written last and marks a finished run. Other outputs may be replaced only if this
-    command began to write them and was interrupted.
-    """
-    work, existed = folder / _WORK, folder.exists()
-    if existed and not folder.is_dir():
-        raise InputError(f"{folder} is a file; --out needs a folder.")
-    _refuse_results(folder)
-    work.mkdir(parents=True, exist_ok=True)
-    lock = filelock.FileLock(work / "lock")
-    try:
-        lock.acquire(blocking=False)
-    except filelock.Timeout as error:
-        raise InputError(f"Another coldbelief command is working in {folder}.") from error
-    finished = False
-    try:
-        _refuse_results(folder)
-        yield work
-        finished = True
-    finally:
-        keep = not finished and any(path.name != "lock" for path in work.iterdir())
-        lock.release()
-        if not keep:
-            shutil.rmtree(work, ignore_errors=True)
-        if not existed:
-            with suppress(OSError):
-                folder.rmdir()  # succeeds only if a refusal left it empty
-
-
-def _refuse_results(folder: Path) -> None:
-    protected = ["metrics.json"] if (folder / _WORK / "writing").exists() else _OUTPUTS
-    if found := [name for name in protected if (folder / name).exists()]:
-        raise InputError(f"{folder} already holds results ({', '.join(found)}). Choose another --out, or remove it.")
+def studying(folder: str | Path, recipe: Recipe | None) -> Iterator[tuple[Path, Recipe]]:
+    """A claimed folder's place for checkpoints, and the recipe with a budget of chip time that all jobs share."""
+    with claim(Path(folder)) as work:
+        yield work, replace(recipe or Recipe(), ledger=work / LEDGER)
 
 
 def write_outputs(
     folder: Path, tables: dict[str, pd.DataFrame], drawn: dict[str, str], report: str, metrics: dict
 ) -> None:
-    (folder / _WORK / "writing").touch()
+    begin_writing(folder)
     for name, table in tables.items():
         write_csv(folder / name, table)
     for name, svg in drawn.items():
@@ -80,26 +49,40 @@ def write_outputs(
 
 
 def write_result(folder: Path, result: Result, fitted: Fitted | None, note: str = "") -> None:
-    (folder / _WORK / "writing").touch()
+    begin_writing(folder)
     if fitted:
         fitted.model.save(folder / MODEL_FILE)
-        assert fitted.baseline
-        arrays = {**asdict(fitted.baseline), "seen": fitted.seen, "seen_groups": fitted.seen_groups}
-        tensors = {name: torch.tensor(array) for name, array in arrays.items()}
-        write_tensors(folder / _COMPANION_FILE, tensors, {"positive": fitted.positive or ""})
-    drawn = figures.draw_all(result)
-    report = page.render("classification.html", result=result, figures=drawn, note=note, n_resamples=N_RESAMPLES)
-    write_outputs(folder, {"predictions.csv": result.predictions}, drawn, report, result.metrics)
+        seen = {"inputs": fitted.seen, "groups": fitted.seen_groups, "fingerprints": fitted.fingerprints}
+        groups = {"seen": seen, **{name: asdict(baseline) for name, baseline in fitted.baselines.items()}}
+        tensors = {
+            group: {name: torch.tensor(array) for name, array in arrays.items() if array is not None}
+            for group, arrays in groups.items()
+        }
+        description = json.dumps({"positive": fitted.positive, "baselines": list(fitted.baselines)})
+        write_tensors(folder / _COMPANION_FILE, nest(**tensors), {"coldbelief": description})
+    if is_survival(result.model):
+        template, drawn = "survival.html", survival.draw_all(result.metrics, result.model.pretraining_)
+    else:
+        template, drawn = "classification.html", figures.draw_all(result)
+    report = page.render(template, result=result, figures=drawn, note=note, n_resamples=N_RESAMPLES)
+    write_outputs(folder, result.tables, drawn, report, result.metrics)
 
 
 def read_fitted(run: Path) -> Fitted:
-    """A run's model, with its baseline and the digests of what it saw. A bare model file has neither."""
-    model, companion = load(run), run / _COMPANION_FILE
-    if not companion.is_file():
-        return Fitted(model, None, np.empty(0), np.empty(0), None)
+    """A run's model, with its baselines and the digests of what it saw. A bare model file has neither."""
+    model, companion = load(run), (run if run.is_dir() else run.parent) / _COMPANION_FILE
+    if not companion.is_file() or not (run.is_dir() or run.name == MODEL_FILE):
+        return Fitted(model, {}, np.empty(0), np.empty(0), None)
     with read_tensors(companion, "baseline") as (tensors, metadata):
-        weights, bias, seen, groups = (tensors[name].numpy() for name in ("weights", "bias", "seen", "seen_groups"))
-        return Fitted(model, LinearBaseline(weights, bias), seen, groups, metadata["positive"] or None)
+        description, kind = json.loads(metadata["coldbelief"]), CoxBaseline if is_survival(model) else LinearBaseline
+        seen, *arrays = (
+            {name: tensor.numpy() for name, tensor in unnest(tensors, group).items()}
+            for group in ("seen", *description["baselines"])
+        )
+        baselines = {name: kind(**own) for name, own in zip(description["baselines"], arrays, strict=True)}
+        return Fitted(
+            model, baselines, seen["inputs"], seen["groups"], description["positive"], seen.get("fingerprints")
+        )
 
 
 def read_tuned(folder: Path, seed: int, test_fold: int | None) -> dict[str, Any]:

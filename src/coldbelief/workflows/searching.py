@@ -20,7 +20,8 @@ from coldbelief.studies.paper.protocol import TABLE_1
 from coldbelief.studies.paper.scales import LONGEST, SCALES, scale_named
 from coldbelief.studies.recipe import Recipe
 from coldbelief.studies.trials import interval
-from coldbelief.workflows.run_folder import claim, write_outputs
+from coldbelief.workflows.claims import claim
+from coldbelief.workflows.run_folder import studying, write_outputs
 
 
 def tune(
@@ -30,12 +31,10 @@ def tune(
     columns: Columns | None = None,
     *,
     test_fold: int | None = None,
-    jobs: int = 1,
 ) -> dict[str, Any]:
     """Search the fine-tuning settings on validation data. `train` takes the folder as ``tuned``."""
-    recipe = recipe or Recipe()
-    with claim(Path(out)) as work:
-        found = tuning.tune(read_dataset(Path(data), columns or Columns()), recipe, test_fold, jobs, work)
+    with studying(out, recipe) as (work, recipe):
+        found = tuning.tune(read_dataset(Path(data), columns or Columns()), recipe, test_fold, work)
         metrics = {**found._asdict(), "data": Path(data).resolve().name, "seed": recipe.seed, "test_fold": test_fold}
         figures = {"search": search_path(found.points, found.settings)}
         write_outputs(Path(out), {}, figures, page.render("tuning.html", m=metrics, figures=figures), metrics)
@@ -43,7 +42,7 @@ def tune(
 
 
 def reproduce(
-    mnist: str | Path, out: str | Path, *, scale: str = "default", lung_data: str | Path | None = None, jobs: int = -1
+    mnist: str | Path, out: str | Path, *, scale: str = "default", lung_data: str | Path | None = None
 ) -> dict[str, Any]:
     """The paper's experiments at the ``"quick"``, ``"default"`` or ``"full"`` scale, beside its own figures."""
     if scale not in SCALES or not Path(mnist).is_dir():
@@ -51,7 +50,7 @@ def reproduce(
     chosen = scale_named(scale)
     with claim(Path(out)) as work:
         images = lung.choose_images(read_dataset(Path(lung_data), Columns())) if lung_data else None
-        study = Experiments(Path(mnist), chosen, jobs, work)
+        study = Experiments(Path(mnist), chosen, work)
         log.info("Reduced: %s.", "; ".join(chosen.reductions()) or "nothing")
         readings = study.readings()
         closest = readings[0]["reading"] if chosen.longest == LONGEST else ASSUMED

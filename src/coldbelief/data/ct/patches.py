@@ -10,6 +10,11 @@ from PIL import Image
 from coldbelief.data.ct.scan import Scan
 from coldbelief.errors import InputError
 
+NO_CUT = (
+    "This model cannot take CT scans, as it does not know how its patches were cut. Train it with --window "
+    "and --spacing, such as: train patches.npz --window -1000,400 --spacing 0.7"
+)
+
 
 @dataclass(frozen=True)
 class PatchCut:

@@ -53,8 +53,8 @@ class Measured(NamedTuple):
 
 
 class Experiments:
-    def __init__(self, folder: Path, scale: Scale, n_jobs: int, checkpoint: Path | None) -> None:
-        self.scale, self._n_jobs, self._checkpoint = scale, n_jobs, checkpoint
+    def __init__(self, folder: Path, scale: Scale, checkpoint: Path | None) -> None:
+        self.scale, self._checkpoint = scale, checkpoint
         self._whole = {name: (reduce_to_6x6(images), digits) for name, (images, digits) in read_mnist(folder).items()}
         content = b"".join(array.tobytes() for arrays in self._whole.values() for array in arrays)
         self._fingerprint = hashlib.sha256(repr(scale).encode() + content).hexdigest()
@@ -154,7 +154,7 @@ class Experiments:
         return {**scores, "long, train": _scores(outcomes["long"], "train")[:, -1]}
 
     def _runner_of(self, function: Any, name: str) -> TrialRunner:
-        return TrialRunner(function, name + self._fingerprint, self._checkpoint, self._n_jobs)
+        return TrialRunner(function, name + self._fingerprint, self._checkpoint)
 
     def _long(self, table: Table, reading: Reading) -> Trial:
         return _trial("CD-1", table, reading, 100, (self.scale.longest,))

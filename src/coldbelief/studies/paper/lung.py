@@ -15,9 +15,11 @@ from coldbelief.estimators.dbn import DBNClassifier
 from coldbelief.labels import is_negative
 from coldbelief.learning.images import as_fractions
 from coldbelief.studies.fitting import fit_split
-from coldbelief.studies.inputs import inputs_for_training
 from coldbelief.studies.metrics import Scorer
+from coldbelief.studies.predictions import Timeline
 from coldbelief.studies.recipe import Recipe
+from coldbelief.studies.results import probabilities_of
+from coldbelief.studies.study import Study
 
 PER_CLASS = 72
 
@@ -41,9 +43,10 @@ def choose_images(data: Dataset) -> Dataset:
 
 def lung_experiment(data: Dataset, recipe: Recipe, checkpoint: Path | None) -> dict[str, Any]:
     """The convolutional DBN, beside the colour baseline and the paper's network on 6x6 grey pixels."""
-    split, inputs = train_split(data, None, recipe.seed), inputs_for_training(data, recipe)
+    study = Study.of(data, recipe)
+    split, inputs = train_split(data, None, recipe.seed), study.inputs
     train, held, test = (split.rows(part) for part in ("train", "validation", "test"))
-    fitted, labels = fit_split(data, inputs, split, recipe, recipe.seed, checkpoint), data.rows["label"].to_numpy(str)
+    fitted, labels = fit_split(study, split, recipe.seed, checkpoint), data.rows["label"].to_numpy(str)
 
     greys = (torch.tensor(as_fractions(pixels)).mean(2)[None] for pixels in inputs.take(np.arange(len(labels))))
     coarse = torch.cat([torch.nn.functional.adaptive_avg_pool2d(grey, 6) for grey in greys]).numpy()
@@ -51,11 +54,12 @@ def lung_experiment(data: Dataset, recipe: Recipe, checkpoint: Path | None) -> d
     small = DBNClassifier((36, 36), random_state=recipe.seed).fit(
         np.reshape(turned, (-1, 36)), np.tile(labels[train], 8), X_val=coarse[held].reshape(-1, 36), y_val=labels[held]
     )
+    predicted = fitted.predict(data, inputs, data.rows.iloc[test].assign(split="test"), Timeline())["inputs"]
     baselines = {
-        **fitted.predict_baselines(inputs, test),
+        **{name: probabilities_of(table) for name, table in predicted.baselines.items()},
         "dbn_on_6x6_grey": small.predict_proba(coarse[test].reshape(-1, 36)),
     }
     scores = Scorer(data.rows.iloc[test], ["benign", "cancer"], "cancer", recipe.seed).compare(
-        fitted.predict(inputs, test), baselines
+        probabilities_of(predicted.table), baselines
     )
     return {**scores, "data": data.source.resolve().name, "sizes": pd.Series(split.part).value_counts().to_dict()}

@@ -1,0 +1,30 @@
+"""What a trained model needs of new data."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from coldbelief.data.dataset import Needs
+from coldbelief.errors import InputError
+from coldbelief.studies.predictions import head_of, is_survival
+
+
+def needs_of(model: Any) -> Needs:
+    kinds = head_of(model).covariates_.kinds if is_survival(model) else None
+    if not hasattr(model, "image_format_"):
+        return Needs([name for name in model.feature_names_in_ if name not in (kinds or {})], kinds)
+    window, spacing = getattr(model, "window", None), getattr(model, "spacing", None)
+    return Needs(None, kinds, (window, spacing, model.image_format_.native) if window and spacing else None)
+
+
+def ready_to_predict(model: Any, run: str | Path, trained_mpp: float | None) -> None:
+    """Refuse a model that no command can use, and give an image model the scale that it lacks."""
+    if not (hasattr(model, "classes_") or is_survival(model)):
+        raise InputError(f"{run} holds a {type(model).__name__}, which predicts neither classes nor survival.")
+    image_format = getattr(model, "image_format_", None)
+    if image_format is None and not hasattr(model, "feature_names_in_"):
+        raise InputError(f"{run} was fitted without column names, so a table cannot be matched to it.")
+    if trained_mpp is not None:
+        if image_format is None or image_format.microns is not None:
+            raise InputError(f"--trained-mpp is for an image model that does not know its scale, and {run} is not one.")
+        model.image_format_ = replace(image_format, microns=image_format.native * trained_mpp)

@@ -1,0 +1,77 @@
+"""Holding a command's destination, so that results are never overwritten and two runs never mix."""
+
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import filelock
+
+from coldbelief.errors import InputError
+
+WORK = ".unfinished"
+LEDGER = "chip-seconds"
+_LOCK, _WRITING = "lock", "writing"
+_TABLES = ("predictions.csv", "patients.csv", "nodules.csv", "curves.csv", "trials.csv")
+_OUTPUTS = ("model.safetensors", "baseline.safetensors", "metrics.json", *_TABLES, "report.html", "figures")
+
+
+@contextmanager
+def working_in(work: Path, destination: Path) -> Iterator[None]:
+    """Lock a folder for checkpoints. Success removes it, and so does a failure that has none to keep."""
+    work.mkdir(parents=True, exist_ok=True)
+    lock = filelock.FileLock(work / _LOCK)
+    try:
+        lock.acquire(blocking=False)
+    except filelock.Timeout as error:
+        raise InputError(f"Another coldbelief command is working on {destination}.") from error
+    finished = False
+    try:
+        (work / LEDGER).unlink(missing_ok=True)
+        yield
+        finished = True
+    finally:
+        keep = not finished and any(path.name != _LOCK for path in work.iterdir())
+        lock.release()
+        if not keep:
+            shutil.rmtree(work, ignore_errors=True)
+
+
+@contextmanager
+def claim(folder: Path) -> Iterator[Path]:
+    """Hold a run folder for one command, and give a place for its checkpoints.
+
+    ``metrics.json`` is written last and marks a finished run. Other outputs are replaced only if a command began
+    to write them and was interrupted.
+    """
+    work, existed = folder / WORK, folder.exists()
+    if existed and not folder.is_dir():
+        raise InputError(f"{folder} is a file; --out needs a folder.")
+    _refuse_results(folder)
+    try:
+        with working_in(work, folder):
+            _refuse_results(folder)
+            if (work / _WRITING).exists():
+                _remove_outputs(folder)
+            yield work
+    finally:
+        if not existed:
+            with suppress(OSError):
+                folder.rmdir()  # succeeds only if a refusal left it empty
+
+
+def begin_writing(folder: Path) -> None:
+    (folder / WORK / _WRITING).touch()
+
+
+def _refuse_results(folder: Path) -> None:
+    protected = ["metrics.json"] if (folder / WORK / _WRITING).exists() else _OUTPUTS
+    if found := [name for name in protected if (folder / name).exists()]:
+        raise InputError(f"{folder} already holds results ({', '.join(found)}). Choose another --out, or remove it.")
+
+
+def _remove_outputs(folder: Path) -> None:
+    for name in _OUTPUTS:
+        for path in (folder / name, *folder.glob(f".{name}.*.partial")):
+            shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)
+    (folder / WORK / _WRITING).unlink()
