@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import pairwise
 from numbers import Integral, Real
 from pathlib import Path
@@ -23,12 +24,17 @@ from coldbelief.learning.calibration import calibrate, calibrated_loss
 from coldbelief.learning.checkpoint import Tensors, nest, unnest
 from coldbelief.learning.dense import ACTIVATIONS, DenseNet
 from coldbelief.learning.finetune import Schedule, Shard, finetune
+from coldbelief.learning.linear import fit_logistic, linear_logits
 from coldbelief.learning.rows import NUMBERS, as_table
 from coldbelief.learning.threads import reproducible_threads
 from coldbelief.models import Model
 
 _SHARDED_WEIGHTS = 100_000
 _ROWS_A_BAG = 32
+_ENOUGH_ROWS_A_FEATURE = 10
+_SMOOTHING = 0.1  # of the labels, when rows are too few
+# Of the network and the logistic regression, before calibration.
+_DEFAULT_BLEND = np.array([0.5, 0.7])
 
 
 class DBNClassifier(StackClassifier, DenseStack):
@@ -36,6 +42,7 @@ class DBNClassifier(StackClassifier, DenseStack):
 
     Features from 0 to 1 get a binary first layer. Any others are standardised, and get a Gaussian one.
     In place of rows it takes `Bags` of tiles, which are always standardised, and pools each bag by attention.
+    With under ten rows a feature, a logistic regression is blended in as far as validation rows favour it.
 
     Parameters
     ----------
@@ -135,9 +142,13 @@ class DBNClassifier(StackClassifier, DenseStack):
         seed, folder = self._seed_and_checkpoint(
             checkpoint, *contents, labels, self._group_codes(groups), held_labels, self.classes_ == background
         )
+        self._check_groups(groups, len(X))
+        groups = np.arange(len(X)) if groups is None else self._group_codes(groups)
+        given = X, labels, groups
+        few = not isinstance(X, Bags) and len(X) < _ENOUGH_ROWS_A_FEATURE * X.shape[1]
         if X_val is None:
             kept, out = self._hold_out(labels, groups, seed)
-            X, labels, held, held_labels = X[kept], labels[kept], X[out], labels[out]
+            X, labels, groups, held, held_labels = X[kept], labels[kept], groups[kept], X[out], labels[out]
 
         with reproducible_threads():
             sample = sample_of(X)
@@ -145,11 +156,18 @@ class DBNClassifier(StackClassifier, DenseStack):
             self._pretrain(everything, seed, folder, gaussian=isinstance(X, Bags))
             self.network_ = self._network()
             self._initialise(self.network_, sample, stream(seed, "start"))
-            task = _LabelTask(self._examples(X), labels, self._examples(held), held_labels, self._dropout())
+            task = _LabelTask(
+                self._examples(X), labels, self._examples(held), held_labels, self._dropout(), _SMOOTHING * few
+            )
             self.validation_losses_ = finetune(
                 self.network_, task, self._schedule(X), seed, folder.within("fine-tuning")
             )
-            self.blend_ = calibrate(self._scores(held), held_labels, np.ones(1))
+            self.linear_ = self._fit_linear(X, labels, groups, seed) if few else None
+            blend = calibrate(self._scores(held), held_labels, _DEFAULT_BLEND if few else np.ones(1))
+            if few and len(given[1]) > len(labels):
+                # Rows are scarce, and the held-out ones have done their work.
+                self.linear_ = self._fit_linear(*given, seed)
+        self.blend_ = blend
         return self
 
     def tile_evidence(self, features: Any) -> np.ndarray:
@@ -176,6 +194,10 @@ class DBNClassifier(StackClassifier, DenseStack):
     def _network(self) -> DenseNet:
         return DenseNet(self._sizes(len(self.classes_)), self.activation, self.background_)
 
+    def _fit_linear(self, X: np.ndarray, labels: np.ndarray, groups: np.ndarray, seed: int) -> Tensor:
+        weights = fit_logistic(self._examples(X).rows()[:], labels, groups, seed)
+        return weights if self.background_ is None else weights - weights[self.background_]
+
     def _first_machine(self, X: Any) -> tuple[Model, Tensor]:
         """The first layer's RBM, and a sample of what it would see of ``X``."""
         return self.rbms_[0]._model(), self._examples(self._validate(X)).rows().survey()
@@ -193,11 +215,12 @@ class DBNClassifier(StackClassifier, DenseStack):
         return Schedule(n_updates, batch_size, rate, self.weight_decay, n_shards=1 + (n_weights > _SHARDED_WEIGHTS))
 
     def _scores(self, X: np.ndarray | Bags) -> np.ndarray:
-        """Of shape (rows, paths, classes)."""
+        """The network's logits and any regression's, of shape (rows, 1 or 2, classes)."""
+        paths = [self.network_, *([] if self.linear_ is None else [partial(linear_logits, self.linear_)])]
         if not len(X):
-            return np.empty((0, 1, len(self.classes_)))
+            return np.empty((0, len(paths), len(self.classes_)))
         with reproducible_threads():
-            return self._examples(X).outputs(self.network_)[:, None]
+            return self._examples(X).outputs(lambda rows: torch.stack([path(rows).cpu() for path in paths], dim=1))
 
     def _logits(self, X: Any) -> np.ndarray:
         check_is_fitted(self, "blend_")
@@ -206,12 +229,13 @@ class DBNClassifier(StackClassifier, DenseStack):
     def _export(self) -> tuple[Tensors, dict[str, Any]]:
         tensors, fitted = self._export_stack()
         tensors |= nest(network=self.network_.state_dict())
+        tensors |= {} if self.linear_ is None else {"linear": self.linear_}
         return tensors, fitted | self._export_shared() | {"background": self.background_}
 
     def _restore(self, tensors: Tensors, fitted: dict[str, Any]) -> None:
         self._restore_shared(fitted)
         self._restore_stack(tensors, fitted)
-        self.background_ = fitted.get("background")
+        self.background_, self.linear_ = fitted["background"], tensors.get("linear")
         self.network_ = self._network()
         self.network_.load_state_dict(unnest(tensors, "network"))
 
@@ -223,13 +247,15 @@ class _LabelTask:
     held: Examples
     held_labels: np.ndarray
     dropout: list[float]
+    smoothing: float
 
     def __post_init__(self) -> None:
         self.n_rows = len(self.labels)
 
     def loss(self, network: nn.Module, shard: Shard) -> Tensor:
         logits = self.examples.batch(lambda rows: network(rows, self.dropout, shard.rng), shard.rows, shard.rng)
-        return functional.cross_entropy(logits, torch.from_numpy(self.labels[shard.rows]).to(logits.device))
+        labels = torch.from_numpy(self.labels[shard.rows]).to(logits.device)
+        return functional.cross_entropy(logits, labels, label_smoothing=self.smoothing)
 
     def validation_loss(self, network: nn.Module) -> float | None:
         if not len(self.held):
