@@ -8,12 +8,13 @@ import filelock
 import numpy as np
 import pandas as pd
 import pytest
-from PIL import Image
+from PIL import Image, ImageOps
 from sklearn.datasets import load_iris
 
 from coldbelief import load
+from coldbelief.data.generated import draw_tissue
 from coldbelief.data.images import read_image
-from coldbelief.workflows import run_folder
+from coldbelief.workflows import prediction_jobs, prediction_plan, run_folder
 
 QUICK = ["--layers", "8,12", "--epochs", "2", "--pretrain-updates", "5"]
 CLASSICAL = [*QUICK, "--sampler", "cd"]
@@ -71,8 +72,8 @@ def test_copies_of_training_images_are_not_scored_and_shared_names_are_pointed_o
     assert "Left out 1 images" in cli("train", own_tissue, "--out", tmp_path / "run", *CLASSICAL)
     assert metrics_of(tmp_path / "run")["test"]["n"] == 23
     for path in own_tissue.parent.rglob("*.png"):
-        Image.fromarray(read_image(path)[::-1]).save(path)
-    assert "18 scored groups have the names" in cli("evaluate", run, own_tissue, "--out", tmp_path / "flipped")
+        Image.fromarray(np.roll(read_image(path), (11, 7), (0, 1))).save(path)
+    assert "18 scored groups have the names" in cli("evaluate", run, own_tissue, "--out", tmp_path / "rolled")
 
 
 def test_a_new_process_predicts_the_same_and_a_bad_file_costs_one_row(run, own_tissue, tmp_path):
@@ -240,3 +241,86 @@ def test_help_imports_nothing_heavy():
     )
     assert "crossval" in done.stdout
     assert not re.search(r"\b(torch|numba|numpy|pandas)\b", done.stderr)
+
+
+@pytest.fixture(scope="module")
+def copied(tmp_path_factory):
+    """Class folders of 18 pictures, each saved as it is, mirrored and turned."""
+    folder, rng = tmp_path_factory.mktemp("copied"), np.random.default_rng(0)
+    for number in range(18):
+        image = draw_tissue(number % 2, 64, 1.0, np.zeros(3), rng)
+        (folder / str(number % 2)).mkdir(exist_ok=True)
+        for kind, copy in enumerate([image, ImageOps.mirror(image), image.rotate(90)]):
+            copy.save(folder / str(number % 2) / f"{number}-{kind}.png")
+    return folder
+
+
+def test_without_groups_copies_stay_on_one_side_and_are_not_evaluated(cli, copied, tmp_path):
+    options = [*CLASSICAL, "--epochs", 0]
+    assert "Found 54 copies or near-copies in 18 sets" in cli("train", copied, "--out", tmp_path / "run", *options)
+    table = pd.read_csv(tmp_path / "run/predictions.csv")
+    assert (table.groupby(table["path"].str[:-6])["split"].nunique() == 1).all()
+    assert "Found 54 copies" in (tmp_path / "run/report.html").read_text()
+
+    others = shutil.copytree(copied, tmp_path / "others", ignore=shutil.ignore_patterns("*-[12].png"))
+    for path in others.rglob("*.png"):
+        Image.open(path).rotate(180).save(path)
+    cli("evaluate", tmp_path / "run", others, "--out", tmp_path / "again")
+    assert metrics_of(tmp_path / "again")["test"]["n"] == metrics_of(tmp_path / "run")["test"]["n"] / 3
+
+    # A ready-made split by file: only pictures 0 to 3 are wholly in its test part.
+    is_test = table["path"].str.contains(r"/[0-3]-|-2\.png")
+    table = table.assign(path=[copied / path for path in table["path"]], split=np.where(is_test, "test", "train"))
+    table[["path", "label", "split"]].to_csv(tmp_path / "given.csv", index=False)
+    assert "Left out 14 images" in cli("train", tmp_path / "given.csv", "--out", tmp_path / "given", *options)
+    assert metrics_of(tmp_path / "given")["test"]["n"] == 12
+
+
+def test_an_interrupted_prediction_goes_on_where_it_stopped(run, cli, own_tissue, tmp_path, monkeypatch):
+    monkeypatch.setattr(prediction_plan, "_IMAGES_A_JOB", 16)
+    cli("predict", run, own_tissue, "--out", tmp_path / "whole.csv")
+    tabulate, calls = prediction_jobs.tabulate, []
+
+    def counted(*arguments):
+        calls.append(len(arguments[1]))
+        if len(calls) == 4:
+            raise KeyboardInterrupt
+        return tabulate(*arguments)
+
+    monkeypatch.setattr(prediction_jobs, "tabulate", counted)
+    cli("predict", run, own_tissue, "--out", tmp_path / "out.csv", status=130)
+    assert not (tmp_path / "out.csv").exists()
+    cli("predict", run, own_tissue, "--out", tmp_path / "out.csv")
+    assert sum(calls) == 96 + 16
+    for ending in ("csv", "patients.csv"):
+        assert (tmp_path / f"out.{ending}").read_bytes() == (tmp_path / f"whole.{ending}").read_bytes()
+    assert not list(tmp_path.glob(".*"))
+
+
+def test_predicting_imports_no_kernel_chip_or_report_library(run, tissue, tmp_path):
+    image = next(tissue.parent.rglob("*.png"))
+    command = [
+        sys.executable,
+        "-X",
+        "importtime",
+        "-m",
+        "coldbelief",
+        "predict",
+        run,
+        image,
+        "--out",
+        tmp_path / "a.csv",
+    ]
+    imported = subprocess.run(command, capture_output=True, text=True, check=True).stderr
+    assert not re.findall(r"\| +(numba|triton|dimod|networkx|matplotlib|lifelines|bs4|sympy)\n", imported)
+
+
+def test_classifiers_train_and_predict_on_a_gpu_and_load_without_one(gpu, cli, tissue, iris, tmp_path, monkeypatch):
+    for name, data in {"images": tissue, "features": iris}.items():
+        cli("train", data, "--out", tmp_path / name, *CLASSICAL, "--epochs", 1)
+        with monkeypatch.context() as patch:
+            patch.setenv("COLDBELIEF_DEVICE", "cpu")
+            cli("predict", tmp_path / name, data, "--out", tmp_path / "out.csv")
+        there, here = (pd.read_csv(path) for path in (tmp_path / name / "predictions.csv", tmp_path / "out.csv"))
+        known = here["status"] == "ok"
+        np.testing.assert_allclose(here.filter(like="p_")[known], there.filter(like="p_")[known], atol=0.02)

@@ -8,9 +8,10 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from coldbelief.data import splits
-from coldbelief.data.dataset import Columns
+from coldbelief.data.dataset import Columns, Needs
 from coldbelief.data.features import as_list, listed_columns
-from coldbelief.data.sources import read_dataset, read_feature_rows, read_unlabelled
+from coldbelief.data.sources import read_dataset
+from coldbelief.data.unlabelled import list_features, list_pictures
 from coldbelief.errors import InputError
 
 CLEAN = """patient_id,site,days,dead,age,stage,a,b
@@ -106,12 +107,12 @@ def test_clinical_columns_alone_and_a_trained_models_columns(read, tmp_path):
     data = read(CLEAN, features="none", covariates="days:stage")
     assert (data.inputs.shape, list(data.covariates), data.holds_images) == ((4, 0), ["age", "stage"], False)
     kinds, asked = {"Age": "category"}, Columns(time="days", event="dead", where=("site!=North",))
-    rows = read_feature_rows(data.source, ["b"], asked, kinds)
+    rows = list_features(data.source, asked, Needs(["b"], kinds))
     assert (rows.names, rows.patients) == (["my table.csv[2]", "my table.csv[3]"], ["7", "8"])
-    again = read_dataset(data.source, asked, ["b"], kinds)
-    for features, covariates in [(rows.features, rows.covariates), (again.inputs, again.covariates)]:
+    again = read_dataset(data.source, asked, Needs(["b"], kinds))
+    for features, covariates in [(rows.inputs, rows.covariates), (again.inputs, again.covariates)]:
         assert (features.to_dict("list"), covariates.to_dict("list")) == ({"b": [3, 4]}, {"Age": [None, "70.5"]})
-    assert read_feature_rows(data.source, [], asked, kinds).features.shape == (2, 0)
+    assert list_features(data.source, asked, Needs([], kinds)).inputs.shape == (2, 0)
 
 
 def test_images_with_outcomes_scales_and_nodules(read, tmp_path, rng):
@@ -120,14 +121,15 @@ def test_images_with_outcomes_scales_and_nodules(read, tmp_path, rng):
     table = "path;days;dead;age;mpp;Nodule ID\na.png;5;Dead;60;0,25;01\nb.png;6;Alive;;;\n"
     data = read(table, features=None, covariates="age", mpp=0.5)
     assert data.holds_images
-    assert data.rows[["mpp", "nodule"]].to_dict("list") == {"mpp": [0.25, 0.5], "nodule": ["01", None]}
+    assert data.rows["nodule"].tolist() == ["01", None]
+    assert list_pictures(data.source, Columns(mpp=0.5), Needs()).inputs.plain.mpp.tolist() == [0.25, 0.5]
 
     images, path = rng.random((4, 2, 2)), tmp_path / "set.npz"
     np.savez(path, images=images, t=[4, 3, 2, 1.5], e=[True, False, True, False], arm=list("abab"))
     data = read_dataset(path, Columns(time="t", event="e", where=("arm=b",)))
     assert data.rows[["path", "time"]].to_numpy().tolist() == [["set.npz[1]", 3], ["set.npz[3]", 1.5]]
     np.testing.assert_array_equal([data.inputs[0], data.inputs[1]], images[1::2])
-    assert read_unlabelled(path, Columns(where=("arm=b",)))[0] == [f"{path}[1]", f"{path}[3]"]
+    assert list_pictures(path, Columns(where=("arm=b",)), Needs()).names == [f"{path}[1]", f"{path}[3]"]
 
 
 def suggested(path, **columns):

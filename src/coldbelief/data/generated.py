@@ -21,7 +21,7 @@ def write_tissue(folder: Path, n_patients: int, per_patient: int, size: int, see
         stain, cell_size = rng.normal(0, 12, 3), rng.uniform(0.85, 1.15)
         for number in range(per_patient):
             magnification = (10, 20)[number % 2]
-            image = _tissue(kind, size, cell_size * magnification / 14, stain, rng)
+            image = draw_tissue(kind, size, cell_size * magnification / 14, stain, rng)
             path = f"{CLASSES[kind]}/patient{patient:03}-{number}.png"
             encoded = io.BytesIO()
             image.save(encoded, "PNG", compress_level=1)
@@ -34,7 +34,7 @@ def write_tissue(folder: Path, n_patients: int, per_patient: int, size: int, see
     return table
 
 
-def _tissue(kind: int, size: int, zoom: float, stain: np.ndarray, rng: np.random.Generator) -> Image.Image:
+def draw_tissue(kind: int, size: int, zoom: float, stain: np.ndarray, rng: np.random.Generator) -> Image.Image:
     side, unit = size * _OVERSAMPLING, zoom * _OVERSAMPLING
     area = (side / unit) ** 2
 

@@ -13,7 +13,7 @@ _STAINS = np.array([[0.65, 0.70, 0.29], [0.07, 0.99, 0.11], [0.27, 0.57, 0.78]])
 _UNMIX = np.linalg.inv(_STAINS)
 _AMOUNT, _HUE, _LIGHT = 0.4, 0.1, 0.1
 _LEVEL = 1 / 255
-_LEAST_SPREAD = 3 * _LEVEL
+_LEAST_DEVIATION = 2 * _LEVEL
 
 
 class Palette(NamedTuple):
@@ -25,12 +25,15 @@ class Palette(NamedTuple):
     @classmethod
     def of(cls, fractions: np.ndarray) -> Self:
         pixels = np.ascontiguousarray(fractions.reshape(-1, 3).T)
-        return cls(pixels.mean(axis=1), pixels.std(axis=1))
+        deviations = np.abs(pixels - (mean := pixels.mean(axis=1))[:, None])
+        # By the mean deviation, which a speck of dust does not raise.
+        has_contrast = deviations.mean(axis=1).max() >= _LEAST_DEVIATION
+        return cls(mean, np.sqrt(np.square(deviations).mean(axis=1)) * has_contrast)
 
     @property
     def is_degenerate(self) -> bool:
         """Glass, or one flat colour: stretching it would make noise look like tissue."""
-        return bool(self.spread.max() < _LEAST_SPREAD)
+        return not self.spread.any()
 
     def convert(self, fractions: np.ndarray, target: "Palette") -> np.ndarray:
         """An image of this palette in the target's, after Reinhard et al. (2001). A degenerate one is left alone."""

@@ -30,7 +30,7 @@ def cached(content: bytes, model: str, compute: Callable[[], Arrays]) -> Path:
         return path
     arrays = compute()
     fields = [(name, array.dtype, array.shape[1:]) for name, array in arrays.items()]
-    records, encoded = np.empty(len(next(iter(arrays.values()))), fields), io.BytesIO()
+    records, encoded = np.empty(len(next(iter(arrays.values()))), np.dtype(fields, align=True)), io.BytesIO()
     for name, array in arrays.items():
         records[name] = array
     np.save(encoded, records)

@@ -1,6 +1,7 @@
 """The pieces of a prediction: some images, one slide, or one scan. Each is done once, and may go to another process."""
 
 import hashlib
+import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -124,7 +125,7 @@ def output_stems(names: Iterable[str]) -> list[str]:
     """Distinct file names, in any letter case, that can only stand for a file in their folder."""
     stems: dict[str, str] = {}
     for name in names:
-        stem = Path(name.removesuffix(".gz")).stem if Path(name).is_file() else Path(name).name
+        stem = re.sub(r"\.[A-Za-z][A-Za-z0-9]{1,6}(\.gz)?$", "", Path(name).name)
         stem = "".join(letter if letter.isalnum() or letter in "-_." else "_" for letter in stem).lstrip(".")
         stem = stem.encode()[:150].decode(errors="ignore") or "input"
         numbered = (stem if number == 1 else f"{stem}-{number}" for number in range(1, len(stems) + 2))
