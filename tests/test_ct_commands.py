@@ -35,7 +35,9 @@ def test_candidates_train_a_model_that_records_its_cut_and_threshold(ct_run, cli
     table = pd.read_csv(ct_run / "predictions.csv")
     assert (model.window, model.spacing, metrics["thresholds"]) == ((-1000, 400), 0.7, [model.threshold_])
     assert metrics["test"]["auc"] > 0.97
-    assert (table.groupby("group")["split"].nunique() == 1).all() and table["group"].nunique() == 12
+    assert (table.replace("seen", "test").groupby("group")["split"].nunique() == 1).all() and table[
+        "group"
+    ].nunique() == 12
     assert ((table["p_1"] >= model.threshold_) == table["prediction"]).all()
     cli("evaluate", ct_run, ct_run.with_name("candidates.csv"), "--scans", ct_run.with_name("scans"), "--out", tmp_path)
     assert json.loads((tmp_path / "metrics.json").read_text())["test"] == metrics["test"]
@@ -52,7 +54,7 @@ def test_scans_give_ranked_nodules_and_no_identifying_tag(ct_run, cli, tmp_path)
     first, second = (hits for _, hits in pd.read_csv(tmp_path / "out/found.nodules.csv").groupby("path"))
     np.testing.assert_allclose(first[[*COORDINATES, "p_1"]], second[[*COORDINATES, "p_1"]], atol=0.02)
     for nodule in (FREE, ON_WALL):
-        assert np.linalg.norm(first[COORDINATES][:3] - nodule, axis=1).min() < 10
+        assert np.linalg.norm(first[COORDINATES].to_numpy()[:3] - nodule, axis=1).min() < 10
     assert (tmp_path / "out/found.nodules/a.hit01.png").exists()
     written = output.encode() + b"".join(
         path.read_bytes() for path in (tmp_path / "out").rglob("*.*") if path.is_file()

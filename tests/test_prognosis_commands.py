@@ -46,6 +46,9 @@ def test_a_prognosis_is_trained_predicted_and_evaluated(cli, tmp_path):
     curves = pd.read_csv(tmp_path / "out.curves.csv").iloc[:, 1:].to_numpy()
     assert curves.shape[0] == 200 and (np.diff(curves) <= 0).all() and (curves[:, 0] == 1).all()
 
+    shouted.assign(stage="Stage 2").to_csv(tmp_path / "new.csv", index=False)
+    assert "'stage' holds 'Stage 2'" in cli("predict", run, tmp_path / "new.csv", "--out", tmp_path / "out.csv")
+
     other = write_cohort(tmp_path / "b.csv", 150, seed=1)
     assert "--time" in cli("evaluate", run, other, "--out", tmp_path / "other", status=2)
     cli("evaluate", run, other, "--out", tmp_path / "other", *OUTCOME)
@@ -79,6 +82,6 @@ def test_twelve_patients_and_equal_risks_are_reported_and_do_not_crash(features,
 
 
 def test_a_prognosis_can_be_tuned(cli, tmp_path):
-    data = write_cohort(tmp_path / "a.csv", 60)
+    data = write_cohort(tmp_path / "a.csv", 160)
     cli("tune", data, "--out", tmp_path, *OUTCOME, "--features", "f1", "--sampler", "none", "--epochs", 0)
     assert metrics_of(tmp_path)["accuracy"] > 0.6

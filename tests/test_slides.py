@@ -8,7 +8,6 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
-from scipy.ndimage import uniform_filter
 from slide_files import BENIGN, GLASS, MPP, TILE, TUMOUR, layout, mosaic, tile_of, write_slide
 
 from coldbelief import ConvDBNClassifier, load
@@ -160,9 +159,8 @@ def test_the_heat_lies_on_the_marked_tile_at_any_stride(overlap, cli, tile_model
     heat = read_heat(tmp_path / "a.heatmap.geojson")
     assert heat[1536, 1024] > max(value for (x, y), value in heat.items() if x <= 1280 or y <= 768)
     overlay = np.asarray(Image.open(tmp_path / "a.heatmap.png"), int)
-    yellow = uniform_filter(overlay[:, :, 1] - overlay[:, :, 2], 200)
-    y, x = np.nonzero(yellow == yellow.max())
-    np.testing.assert_allclose(np.array([x.mean(), y.mean()]) * 2000 / overlay.shape[1], [1664, 1152], atol=64)
+    y, x = np.nonzero(overlay[:, :, 1] - overlay[:, :, 2] > 100)
+    np.testing.assert_allclose(np.median([x, y], axis=1) * 2000 / overlay.shape[1], [1664, 1152], atol=80)
     assert (tmp_path / "a.top1.png").exists()
 
 

@@ -1,6 +1,7 @@
-"""What the names of classes say about them."""
+"""The names of classes and categories: when two are the same, and what they say."""
 
 import re
+import unicodedata
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,6 +11,12 @@ _NEGATIVE = re.compile(
     r"(?<![a-z])(benign|normal|healthy|negative|neg|control|low|not?|n|false)(?![a-z])|^non(?!.?small)|^(0|-1)$",
     re.IGNORECASE,
 )
+
+
+def spelling_key(text: str) -> str:
+    """Equal for texts that differ only in case, spacing, Unicode form, a last full stop or a whole number's ``.0``."""
+    words = unicodedata.normalize("NFKC", text).casefold().replace("\0", " ").split()
+    return re.sub(r"^(-?\d+)[.,]0$", r"\1", " ".join(words).removesuffix("."))
 
 
 def is_negative(label: Any) -> bool:

@@ -9,6 +9,7 @@ import pandas as pd
 
 from coldbelief.data.tables import plain
 from coldbelief.errors import InputError
+from coldbelief.labels import spelling_key
 
 PATH_NAMES = ("path", "filepath", "imagepath", "filename", "file", "image")
 LABEL_NAMES = ("label", "class")
@@ -92,12 +93,6 @@ def gaps(cells: pd.Series) -> pd.Series:
 def texts_with_gaps(cells: pd.Series) -> pd.Series:
     """In one spelling, with None for a gap."""
     return one_spelling(cells).astype(object).where(~gaps(cells), None)
-
-
-def spelling_key(text: str) -> str:
-    """Equal for texts that differ only in case, spacing, Unicode form, a last full stop or a whole number's ``.0``."""
-    words = unicodedata.normalize("NFKC", text).casefold().replace("\0", " ").split()
-    return re.sub(r"^(-?\d+)[.,]0$", r"\1", " ".join(words).removesuffix("."))
 
 
 def one_spelling(cells: pd.Series) -> pd.Series:

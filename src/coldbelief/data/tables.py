@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any
 
 import pandas as pd
-from bs4.dammit import UnicodeDammit
 
 from coldbelief.errors import InputError
 
@@ -67,6 +66,8 @@ def _first_lines(reading: Reading) -> list[Line]:
 
 
 def _separations(path: Path) -> list[Reading]:
+    from bs4.dammit import UnicodeDammit
+
     text = UnicodeDammit(path.read_bytes(), user_encodings=["utf-8", "windows-1252"]).unicode_markup or ""
 
     def separated_by(separator: str) -> Reading:

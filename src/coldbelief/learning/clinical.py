@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 
 from coldbelief.errors import InputError
+from coldbelief.labels import spelling_key
 from coldbelief.learning.cox import Outcomes, ridge_evidence
 
 _FEWEST_OF_A_LEVEL, _MOST_LEVELS = 3, 200
@@ -78,8 +79,14 @@ class _Category:
         return [(trend, _NUMBER_PENALTY), *((values, self.penalty) for values in centred.T)]
 
     def _indicators(self, column: pd.Series) -> np.ndarray:
-        codes = pd.Index(self.levels, dtype=object).get_indexer(_texts(column))
-        return np.vstack([np.eye(len(self.levels)), self.shares])[codes]
+        return np.vstack([np.eye(len(self.levels)), self.shares])[self.codes(column)]
+
+    def codes(self, column: pd.Series) -> np.ndarray:
+        """Each cell's level, in any letter case, or -1."""
+        places = {spelling_key(level): place for place, level in enumerate(self.levels)}
+        places |= {level: place for place, level in enumerate(self.levels)}
+        found = _texts(column).map(lambda text: places.get(text, places.get(spelling_key(text), -1)), "ignore")
+        return found.astype(float).fillna(-1).to_numpy(int)
 
 
 @dataclass(frozen=True)
@@ -105,6 +112,12 @@ class Covariates:
         """Columns for a ridge regression, and the penalty that suits each."""
         parts = [part for each in self.columns for part in each.penalised(_column(table, each.name))]
         return _side_by_side(parts, len(table))
+
+    def unknown_levels(self, table: pd.DataFrame) -> dict[str, list[str]]:
+        """The texts that count as gaps, since training saw few or none of them."""
+        categories = ((each, _column(table, each.name)) for each in self.columns if isinstance(each, _Category))
+        found = {each.name: sorted(set(_texts(cells[each.codes(cells) < 0]).dropna())) for each, cells in categories}
+        return {name: texts for name, texts in found.items() if texts}
 
     @property
     def kinds(self) -> dict[str, str]:

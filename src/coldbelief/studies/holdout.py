@@ -5,15 +5,16 @@ from pathlib import Path
 
 import numpy as np
 
-from coldbelief.data.columns import listed, spelling_key
+from coldbelief.data.columns import listed
 from coldbelief.data.copies import copies_of
 from coldbelief.data.dataset import Dataset
 from coldbelief.data.splits import Split, train_split, with_few_labels, without_empty
 from coldbelief.errors import InputError
-from coldbelief.labels import positive_class
+from coldbelief.labels import positive_class, spelling_key
 from coldbelief.samplers.names import opened
 from coldbelief.studies.fitting import Fitted, fit_split, hash_names, sides_of
 from coldbelief.studies.inputs import inputs_for_model
+from coldbelief.studies.needs import covariate_cautions
 from coldbelief.studies.predictions import is_survival
 from coldbelief.studies.recipe import Recipe
 from coldbelief.studies.results import Result, assemble, timeline_of
@@ -66,6 +67,7 @@ def evaluate(data: Dataset, fitted: Fitted, recipe: Recipe) -> Result:
         "Evaluation", data, inputs, fitted.predict(data, inputs, facts, timeline), [fitted], timeline,
         split=f"every {inputs.unit} that is new to the model for testing", seed=recipe.seed,
     )  # fmt: skip
+    result.metrics["cautions"] += covariate_cautions(fitted.model, data.covariates)
     # Two cohorts may well both number their patients from 1, so a shared name alone proves nothing.
     if n_namesakes := np.isin(hash_names(groups[~seen].unique()), fitted.seen_groups).sum():
         result.metrics["cautions"].append(

@@ -4,6 +4,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import pandas as pd
+
+from coldbelief.data.columns import listed
 from coldbelief.data.dataset import Needs
 from coldbelief.errors import InputError
 from coldbelief.studies.predictions import head_of, is_survival
@@ -28,3 +31,11 @@ def ready_to_predict(model: Any, run: str | Path, trained_mpp: float | None) -> 
         if image_format is None or image_format.microns is not None:
             raise InputError(f"--trained-mpp is for an image model that does not know its scale, and {run} is not one.")
         model.image_format_ = replace(image_format, microns=image_format.native * trained_mpp)
+
+
+def covariate_cautions(model: Any, covariates: pd.DataFrame | None) -> list[str]:
+    unknown = {} if covariates is None else head_of(model).covariates_.unknown_levels(covariates)
+    return [
+        f"{name!r} holds {listed(texts)}, which the model does not know and treats as a gap."
+        for name, texts in unknown.items()
+    ]

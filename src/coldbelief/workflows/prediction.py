@@ -15,7 +15,7 @@ from coldbelief.errors import InputError
 from coldbelief.estimators.loading import MODEL_FILE, load
 from coldbelief.learning.slide_reading import OK, UNREADABLE
 from coldbelief.progress import log
-from coldbelief.studies.needs import needs_of, ready_to_predict
+from coldbelief.studies.needs import covariate_cautions, needs_of, ready_to_predict
 from coldbelief.studies.predictions import (
     Timeline,
     blank_table,
@@ -82,6 +82,8 @@ def _predict_features(model: Any, sources: Sequence[Path], columns: Columns, tim
     listings = [list_features(source, columns, needs_of(model)) for source in sources]
     names = [name for listing in listings for name in listing.names]
     rows = pd.concat([pd.concat([each.inputs, each.covariates], axis=1) for each in listings], ignore_index=True)
+    for caution in covariate_cautions(model, rows if is_survival(model) else None):
+        log.warning("%s", caution)
     usable = np.ones(len(rows), bool) if is_survival(model) else np.isfinite(rows.to_numpy()).all(axis=1)
     for row in np.flatnonzero(~usable):
         log.warning("%s has no number for %r.", names[row], rows.columns[np.isfinite(rows.iloc[row]).argmin()])

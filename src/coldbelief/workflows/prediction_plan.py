@@ -15,7 +15,7 @@ from coldbelief.data.unlabelled import Listing, list_pictures
 from coldbelief.errors import InputError
 from coldbelief.learning.slide_reading import require_scale
 from coldbelief.progress import log
-from coldbelief.studies.needs import needs_of
+from coldbelief.studies.needs import covariate_cautions, needs_of
 from coldbelief.workflows.prediction_jobs import ImagesJob, Job, ScanJob, SlidesJob, output_stems
 
 _IMAGES_A_JOB = 256
@@ -95,6 +95,8 @@ class Plan:
             yield from (Entry(scan.name, scan=scan) for scan in find_scans(source))
             return
         listing = list_pictures(source, self.columns, needs)
+        for caution in covariate_cautions(self.model, listing.covariates):
+            log.warning("%s", caution)
         are_slides = listing.inputs.need_tiles(image_format.native, image_format.microns)
         files = getattr(listing.inputs.images, "paths", None)
         for index, name in enumerate(listing.names):
