@@ -10,8 +10,10 @@ from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 import numpy as np
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 from reference import agrees, all_states, exact_moments, flat, random_model
-from scipy.special import expit
+from scipy.special import expit, softmax
 from sklearn.datasets import load_digits, load_iris
 
 from coldbelief import load
@@ -22,10 +24,12 @@ from coldbelief.learning.batches import stream
 from coldbelief.learning.checkpoint import Checkpoint
 from coldbelief.learning.dense import DenseNet
 from coldbelief.learning.finetune import HeavyBall, Schedule, finetune
+from coldbelief.models import BinaryRBM
 from coldbelief.samplers import CD, Annealer, Estimate, Sampler
 from coldbelief.studies.paper import claims, experiments, protocol, scales
+from coldbelief.studies.paper.exactness import pair_moments_within
 from coldbelief.studies.paper.experiments import ASSUMED, POST, Measured
-from coldbelief.studies.paper.protocol import CHIPS, EQUATION_1, TABLE_1, Protocol, Rates, Reading, Trial
+from coldbelief.studies.paper.protocol import CHIPS, EQUATION_1, TABLE_1, UNSAMPLED, Protocol, Rates, Reading, Trial
 from coldbelief.studies.recipe import Recipe
 from coldbelief.studies.search import Axis, search
 from coldbelief.studies.trials import TrialRunner
@@ -111,6 +115,20 @@ def test_equation_1_takes_the_models_own_expectation(rng):
     np.testing.assert_allclose(found.weights, 0.8 * weights + 2.0 * gradient, atol=1e-6)
 
 
+@given(seed=st.integers(0, 999), spread=st.sampled_from([0.1, 1, 4]), omitted=st.sampled_from([0.1, 1e-3]))
+def test_omitted_states_move_no_moment_beyond_the_bound(seed, spread, omitted):
+    class SmallTiles(BinaryRBM):
+        tile_bits = 2
+
+    rng, visible = np.random.default_rng(seed), all_states(7)
+    weights, visible_bias, hidden_bias = rng.normal(0, spread, (8, 7)), rng.normal(-2, 1, 7), rng.normal(0, 1, 8)
+    fields = visible @ weights.T + hidden_bias
+    probabilities = softmax(visible @ visible_bias + np.logaddexp(0, fields).sum(axis=1))
+    model = SmallTiles(*map(torch.tensor, (weights, visible_bias, hidden_bias)))
+    found = pair_moments_within(omitted, model, torch.tensor(rng.random(7)))
+    np.testing.assert_allclose(found, expit(fields).T * probabilities @ visible, rtol=0, atol=omitted)
+
+
 def test_shared_layers_change_no_outcome(rng, tmp_path):
     sets = dict.fromkeys(["train", "test"], (rng.random((30, 5), np.float32), np.arange(30) % 10))
     first = Trial("CD-1", TABLE_1["CD-1"], ASSUMED, 3, (10,))
@@ -173,9 +191,12 @@ def test_the_search_leaves_a_plateau_that_takes_two_changes_and_ends_at_a_peak()
 def test_verdicts_follow_the_intervals_and_chance_proves_nothing():
     def measured(level, raw):
         even = np.full((4, 3, len(POST)), level)
-        curves = dict.fromkeys([*TABLE_1, CHIPS[1], EQUATION_1], even) | {CHIPS[0]: even + np.reshape(raw, (3, 1))}
+        curves = dict.fromkeys([*TABLE_1, *UNSAMPLED, CHIPS[1], EQUATION_1], even) | {
+            CHIPS[0]: even + np.reshape(raw, (3, 1))
+        }
         checks = "long", "long, train", "CD-2000", "low momentum", "high momentum", "CD-1, 50 and 800"
-        return Measured(dict.fromkeys(["figure6", "equation1"], curves), dict.fromkeys(checks, even[0, :, 0]))
+        checks = dict.fromkeys([*checks, "CD-1 unsampled, at CD-1000's rates"], even[0, :, 0])
+        return Measured(dict.fromkeys(["figure6", "equation1", "unsampled"], curves), checks)
 
     def verdicts(claim, raw):
         exactness = [{"errors": {"CD-1000": {"error": error, "noise": 1}}} for error in (3, 3.1, 3.2)]
@@ -195,7 +216,7 @@ def test_verdicts_follow_the_intervals_and_chance_proves_nothing():
 def test_only_a_gpu_widens_equation_1_and_the_full_scale_reduces_nothing(monkeypatch):
     assert scales.scale_named("full").reductions() == []
     for device, is_reduced in (("cpu", True), ("cuda", False)):
-        monkeypatch.setattr(scales, "device_for", lambda work, device=device: torch.device(device))
+        monkeypatch.setattr(scales, "kernel_device", lambda work, device=device: torch.device(device))
         assert ("equation 1" in "".join(scales.scale_named("default").reductions())) == is_reduced
 
 
@@ -222,7 +243,7 @@ def only_starts(axes):
 
 
 def test_reproduce_judges_every_claim_and_says_what_it_reduced(mnist, cli, monkeypatch, tmp_path):
-    monkeypatch.setitem(scales.SCALES, "quick", scales.Scale(60, 16, (0, 20, 50), 20, 4, 3, 1, True, False))
+    monkeypatch.setitem(scales.SCALES, "quick", scales.Scale(60, 16, (0, 20, 50), 20, 4, 0, 3, 1, 2, True, False))
     monkeypatch.setattr(experiments, "search", lambda axes, trial, runner: search(only_starts(axes), trial, runner, ()))
     monkeypatch.setattr(protocol, "CD", lambda k, **options: CD(min(k, 20), **options))
     monkeypatch.setattr(protocol, "finetune", one_update_a_check)
@@ -234,7 +255,7 @@ def test_reproduce_judges_every_claim_and_says_what_it_reduced(mnist, cli, monke
     output = cli("reproduce", mnist, "--out", tmp_path / "out", "--quick", "--jobs", 1, "--lung", table)
     metrics = json.loads((tmp_path / "out" / "metrics.json").read_text())
     verdicts = {row["claim"].split(":")[0]: row["verdict"] for row in metrics["claims"]}
-    assert (len(verdicts), len(metrics["readings"])) == (16, 12)
+    assert (len(verdicts), len(metrics["readings"])) == (17, 12)
     assert verdicts["CD-1's test accuracy after 10,000 post-training iterations"] == "cannot tell"
     assert verdicts["CD-1000 is nearly exact"] == "holds"
     assert "60 training rows" in output

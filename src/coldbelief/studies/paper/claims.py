@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from coldbelief.studies.paper.experiments import PAPER_FIGURES, POST, TUNED_AT, Measured
-from coldbelief.studies.paper.protocol import CHIPS, EQUATION_1, TABLE_1
+from coldbelief.studies.paper.protocol import CHIPS, EQUATION_1, TABLE_1, UNSAMPLED
 from coldbelief.studies.paper.scales import LONGEST, Scale
 from coldbelief.studies.trials import Outcome, interval
 
@@ -74,8 +74,16 @@ def _claims_on_accuracy(scale: Scale, measured: Measured) -> Iterator[_Claim]:
         yield _Claim(f"CD-1's {name} accuracy after {LONGEST:,} post-training iterations", str(figure), values, near)
     gain = cd1000[-1, :, ten] - cd1000[0, :, ten]
     yield _Claim("CD-1000's pre-training pays after 10 post-training iterations: its gain", "significant", gain, _MORE)
+    claim = f"CD-1000 improves with more pre-training: its gain at {scale.pre[-1]} over 20"
+    yield _Claim(claim, "noticeable", final - cd1000[at_20, :, -1], _MORE)
     gain = cd1000[at_50, :, hundred] - early
     yield _Claim("CD-1000 beats CD-1 after 50 and 100 iterations: its gain", "significant", gain, _MORE)
+    if scale.draws_unsampled:
+        unsampled = measured.curves["unsampled"][UNSAMPLED[1]][:, :, -1]
+        claim = f"With the visibles unsampled, more pre-training helps CD-1000: its gain at {scale.pre[-1]} over 20"
+        yield _Claim(claim, "noticeable", unsampled[-1] - unsampled[at_20], _MORE)
+        claim = "With the visibles unsampled, CD-1000 beats CD-1 at the same rates: its gain in the longest run"
+        yield _Claim(claim, "significant", unsampled[-1] - checks["CD-1 unsampled, at CD-1000's rates"], _MORE)
     for kind, name in zip(("raw", "corrected"), CHIPS, strict=True):
         chip = curves[name]
         yield compare(f"The {kind} simulated chip follows CD-1000: its gain", "expected", chip[-1, :, -1], final, _SAME)

@@ -103,7 +103,7 @@ class Experiments:
     def exactness(self, reading: Reading) -> list[Outcome]:
         """At three points of the first layer's training by CD-1000."""
         trials = [_trial("CD-1000", TABLE_1, reading, pre, (), self.scale.checked_width) for pre in self.scale.pre[-3:]]
-        return self._runner_of(Exactness(self._protocol), "exactness").run("Enumerating", trials)
+        return self._runner_of(Exactness(self._protocol, self.scale.omitted), "exactness").run("Enumerating", trials)
 
     def own_table(self, reading: Reading) -> dict[str, dict[str, Any]]:
         """Rates found by the paper's search on validation data, for each sampler and for none.
@@ -126,7 +126,7 @@ class Experiments:
 
     def defaults(self) -> list[float]:
         """The same network as this library trains it, on all of the rows."""
-        trials = [(seed, self.scale.default_epochs) for seed in SEEDS]
+        trials = [(seed, self.scale.default_epochs) for seed in range(self.scale.default_trials)]
         return [
             each["accuracy"] for each in self._runner_of(_Defaults(self._whole), "defaults").run("Our defaults", trials)
         ]
@@ -147,6 +147,7 @@ class Experiments:
             "CD-2000": cd1000._replace(sampler="CD-2000"),
             "low momentum": cd1000._replace(rates=low),
             "high momentum": cd1000._replace(rates=high),
+            "CD-1 unsampled, at CD-1000's rates": cd1000._replace(sampler=UNSAMPLED[0]),
             "CD-1, 50 and 800": _trial("CD-1", table, reading, 50, (800,)),
         }
         outcomes = self._grid("Checking the claims", trials)
