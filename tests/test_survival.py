@@ -114,7 +114,7 @@ def test_a_nonlinear_hazard_is_learned_where_ridge_cox_fails(rng):
 
 
 def test_groups_keep_a_repeated_patient_from_passing_for_a_signal(rng):
-    X, y = rng.normal(size=(100, 50)).repeat(3, axis=0), follow_up(np.zeros(100), rng).repeat(3, axis=0)
+    X, y = rng.normal(size=(100, 300)).repeat(3, axis=0), follow_up(np.zeros(100), rng).repeat(3, axis=0)
     grouped, fooled = (small().fit(X, y, groups).predict(X).std() for groups in (np.arange(100).repeat(3), None))
     assert grouped < fooled / 2
 

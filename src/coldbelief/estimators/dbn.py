@@ -67,6 +67,7 @@ class DBNClassifier(StackClassifier, DenseStack):
     Attributes
     ----------
     classes_ : ndarray
+    background_ : label or None
     rbms_ : list of RBM
         The stack as it was pre-trained, which `sample` draws from. Its input is ``(X - mean_) / scale_``.
     mean_, scale_ : ndarray of shape (n_features,)
@@ -135,12 +136,12 @@ class DBNClassifier(StackClassifier, DenseStack):
         labels = self._encode_labels(y, len(X))
         if background is not None and background not in self.classes_.tolist():
             raise InputError(f"The background {background!r} is not among the classes {self.classes_.tolist()}.")
-        self.background_ = None if background is None else self.classes_.tolist().index(background)
+        self.background_ = background
         held, unlabelled = (X[:0] if each is None else self._validate(each) for each in (X_val, X_unlabelled))
         held_labels = labels[:0] if X_val is None else self._encode_validation(y_val, len(held))
         contents = [sample_of(each) for each in (X, held, unlabelled) if checkpoint and len(each)]
         seed, folder = self._seed_and_checkpoint(
-            checkpoint, *contents, labels, self._group_codes(groups), held_labels, self.classes_ == background
+            checkpoint, *contents, labels, self._group_codes(groups), held_labels, self.classes_ == self.background_
         )
         self._check_groups(groups, len(X))
         groups = np.arange(len(X)) if groups is None else self._group_codes(groups)
@@ -191,12 +192,16 @@ class DBNClassifier(StackClassifier, DenseStack):
             return self._validate_bags(X, reset=False)
         return validate_data(self, as_table(X), dtype=NUMBERS, reset=False)
 
+    @property
+    def _reference(self) -> int | None:
+        return None if self.background_ is None else self.classes_.tolist().index(self.background_)
+
     def _network(self) -> DenseNet:
-        return DenseNet(self._sizes(len(self.classes_)), self.activation, self.background_)
+        return DenseNet(self._sizes(len(self.classes_)), self.activation, self._reference)
 
     def _fit_linear(self, X: np.ndarray, labels: np.ndarray, groups: np.ndarray, seed: int) -> Tensor:
         weights = fit_logistic(self._examples(X).rows()[:], labels, groups, seed)
-        return weights if self.background_ is None else weights - weights[self.background_]
+        return weights if self._reference is None else weights - weights[self._reference]
 
     def _first_machine(self, X: Any) -> tuple[Model, Tensor]:
         """The first layer's RBM, and a sample of what it would see of ``X``."""

@@ -22,7 +22,15 @@ from coldbelief.learning.checkpoint import Checkpoint, Tensors, nest, unnest
 from coldbelief.learning.clinical import Covariates
 from coldbelief.learning.cox import Outcomes, blend, ridge_cox, survival_curves
 from coldbelief.learning.finetune import Schedule, finetune
-from coldbelief.learning.hazards import N_FOLDS, USUAL_WEIGHTS, Committee, CoxTask, linear_members, out_of_fold
+from coldbelief.learning.hazards import (
+    N_FOLDS,
+    USUAL_WEIGHTS,
+    Committee,
+    CoxTask,
+    averaging_gain,
+    linear_members,
+    out_of_fold,
+)
 from coldbelief.learning.ranks import Ranks
 from coldbelief.learning.rows import as_table
 from coldbelief.learning.threads import reproducible_threads
@@ -123,6 +131,7 @@ class DBNSurvival(DenseStack):
             held_out = np.column_stack([out_of_fold(scores, folds) for scores in members])
             weights = blend(held_out, USUAL_WEIGHTS, design, outcomes, penalty)[0]
         self.blend_, self.covariate_weights_ = np.split(weights, [len(members)])
+        self.blend_ = self.blend_ * [averaging_gain(scores) for scores in members]
         risk = self.blend_ @ members.mean(axis=2)
         self.feature_centre_, self.feature_spread_ = float(risk.mean()), float(risk.std()) or 1.0
         self.risk_cut_ = float(np.median(risk - self.feature_centre_ + design @ self.covariate_weights_))

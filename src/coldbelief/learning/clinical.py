@@ -13,7 +13,7 @@ from coldbelief.learning.cox import Outcomes, ridge_evidence
 
 _FEWEST_OF_A_LEVEL, _MOST_LEVELS = 3, 200
 # Prior precisions of log hazard ratios: for a standard deviation of a number, and for a level off its trend.
-_NUMBER_PENALTY, _LEVEL_PENALTIES = 5.0, (64.0, 3.0)
+_NUMBER_PENALTY, _LEVEL_PENALTIES = 15.0, (64.0, 3.0)
 
 
 @dataclass(frozen=True)

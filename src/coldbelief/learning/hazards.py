@@ -13,11 +13,14 @@ from coldbelief.learning.dense import DenseNet
 from coldbelief.learning.finetune import Shard
 
 N_FOLDS = 5
-USUAL_WEIGHTS = (0.02, 0.25)
+USUAL_WEIGHTS = (0.005, 0.3)
 """Of the networks and the regressions, in a blend. On weak signals the networks mostly add noise."""
 
-# For each feature, from the heaviest. A lighter one must gain so many nats, since weak signals make the choice noisy.
-_PENALTIES, _WORTH_LIGHTENING = (2.0, 0.3, 0.04), 2.0
+# Penalties are for each feature, from the heaviest.
+_PLAIN_PENALTY, _PENALTIES = 5.0, (2.0, 0.3, 0.04)
+# Nats that each step towards a bolder fit must gain, since weak signals make the choice noisy.
+_WORTH_A_STEP = 2.0
+_MOST_GAIN = 1.5
 
 
 class Committee(nn.Module):
@@ -36,6 +39,11 @@ def out_of_fold(scores: np.ndarray, folds: np.ndarray) -> np.ndarray:
     return (scores - scores.mean(axis=0))[np.arange(len(folds)), folds]
 
 
+def averaging_gain(scores: np.ndarray) -> float:
+    """How much more weight the members' mean deserves than one member, whose own noise dilutes its slope."""
+    return min(float(scores.var(axis=0).mean() / (scores.mean(axis=1).var() + 1e-18)), _MOST_GAIN)
+
+
 def held_out_loss(scores: np.ndarray, folds: np.ndarray, outcomes: Outcomes) -> float:
     """Of the members' scores, at the scale that suits them best."""
     return blend(out_of_fold(scores, folds)[:, None], max(USUAL_WEIGHTS), scores[:, :0], outcomes, 0.0)[1]
@@ -46,14 +54,21 @@ def linear_members(X: np.ndarray, folds: np.ndarray, outcomes: Outcomes) -> np.n
     by_fold = [_ridge_path(X[folds != fold], outcomes[folds != fold]) for fold in range(N_FOLDS)]
     candidates = np.stack(by_fold, axis=2)
     losses = [held_out_loss(X @ weights, folds, outcomes) for weights in candidates]
-    return candidates[np.argmin(losses + _WORTH_LIGHTENING * np.arange(len(losses)))]
+    return candidates[np.argmin(losses + _WORTH_A_STEP * np.arange(len(losses)))]
 
 
 def _ridge_path(X: np.ndarray, outcomes: Outcomes) -> np.ndarray:
-    """Features that predict on their own are penalised less, so that a few are not drowned by many."""
+    """Fits from the most cautious to the boldest.
+
+    Features that predict on their own are penalised less, so that a few are not drowned by many. That loses when
+    many share a faint signal, so the first fit is half a plain ridge.
+    """
     z_scores = outcomes.loss(np.zeros(len(X)))[1] @ X / np.sqrt(max(outcomes.event.sum(), 1))
     promise = np.exp(np.minimum(z_scores**2 / 4, 5))
-    return np.stack([ridge_cox(X, outcomes, penalty * promise.sum() / promise) for penalty in _PENALTIES])
+    path = [ridge_cox(X, outcomes, penalty * promise.sum() / promise) for penalty in _PENALTIES]
+    halves = (ridge_cox(X, outcomes, _PLAIN_PENALTY * X.shape[1]), path[0])
+    spreads = [(X @ weights).std() for weights in halves]
+    return np.stack([(halves[0] * spreads[1] / (spreads[0] + 1e-12) + halves[1]) / 2, *path])
 
 
 @dataclass
