@@ -1,6 +1,6 @@
 """The deep belief network that classifies rows of numbers, or bags of them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
@@ -221,7 +221,8 @@ class DBNClassifier(StackClassifier, DenseStack):
 
     def _scores(self, X: np.ndarray | Bags) -> np.ndarray:
         """The network's logits and any regression's, of shape (rows, 1 or 2, classes)."""
-        paths = [self.network_, *([] if self.linear_ is None else [partial(linear_logits, self.linear_)])]
+        paths: list[Callable[[Tensor], Tensor]] = [self.network_]
+        paths += [] if self.linear_ is None else [partial(linear_logits, self.linear_)]
         if not len(X):
             return np.empty((0, len(paths), len(self.classes_)))
         with reproducible_threads():

@@ -36,6 +36,7 @@ from coldbelief.learning.rows import as_table
 from coldbelief.learning.threads import reproducible_threads
 
 _ROWS_A_BATCH, _BAGS_A_BATCH = 256, 32
+_TILES_AT_ONCE = 4096
 _ARRAYS = ("linear_", "blend_", "covariate_weights_", "times_", "baseline_hazard_")
 _NUMBERS = ("feature_centre_", "feature_spread_", "risk_cut_")
 
@@ -166,7 +167,9 @@ class DBNSurvival(DenseStack):
     def tile_evidence(self, features: Any) -> np.ndarray:
         """The features' part of the risk for each tile on its own, of shape (tiles, 1)."""
         check_is_fitted(self)
-        return self._feature_part(self._tiles(features))[:, None]
+        tiles = self._tiles(features)
+        parts = np.array_split(tiles, -(-len(tiles) // _TILES_AT_ONCE))
+        return np.concatenate([self._feature_part(part) for part in parts])[:, None]
 
     def encode_covariates(self, X: Any) -> pd.DataFrame:
         """The covariates as numbers without gaps, for a regression that adjusts for them."""
