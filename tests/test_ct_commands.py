@@ -35,9 +35,8 @@ def test_candidates_train_a_model_that_records_its_cut_and_threshold(ct_run, cli
     table = pd.read_csv(ct_run / "predictions.csv")
     assert (model.window, model.spacing, metrics["thresholds"]) == ((-1000, 400), 0.7, [model.threshold_])
     assert metrics["test"]["auc"] > 0.97
-    assert (table.replace("seen", "test").groupby("group")["split"].nunique() == 1).all() and table[
-        "group"
-    ].nunique() == 12
+    assert (table.replace("seen", "test").groupby("group")["split"].nunique() == 1).all()
+    assert table["group"].nunique() == 12
     assert ((table["p_1"] >= model.threshold_) == table["prediction"]).all()
     cli("evaluate", ct_run, ct_run.with_name("candidates.csv"), "--scans", ct_run.with_name("scans"), "--out", tmp_path)
     assert json.loads((tmp_path / "metrics.json").read_text())["test"] == metrics["test"]

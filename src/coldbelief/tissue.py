@@ -1,6 +1,7 @@
 """Telling stained tissue from glass by its colour. Images are RGB, with the channels last."""
 
 from collections.abc import Sequence
+from enum import IntEnum
 
 import numpy as np
 
@@ -9,6 +10,12 @@ _LEAST_TINT = 12
 _DARKEST_GLASS = 170
 _LEAST_TISSUE = 0.01
 _FLATTEST = 3.0
+
+
+class Glance(IntEnum):
+    TISSUE = 0
+    UNSTAINED = 1
+    BLANK = 2
 
 
 def tissue_mask(pixels: np.ndarray) -> np.ndarray:
@@ -22,13 +29,14 @@ def tissue_mask(pixels: np.ndarray) -> np.ndarray:
     return mask
 
 
-def is_blank(fractions: np.ndarray) -> bool:
-    """Whether one tile or field shows bright glass and next to nothing else."""
+def glance(fractions: np.ndarray) -> Glance:
+    """Of one tile or field. It is blank if it shows bright glass and next to nothing else."""
     sample = fractions[::3, ::3] * 255
     green = sample[:, :, 1]
-    if green.mean() < _DARKEST_GLASS:
-        return False
-    return bool(green.std() < _FLATTEST or (_is_tinted(sample) & (green < green.max() - 8)).mean() < _LEAST_TISSUE)
+    share = (_is_tinted(sample) & (green < green.max() - 8)).mean()
+    if green.mean() >= _DARKEST_GLASS and (green.std() < _FLATTEST or share < _LEAST_TISSUE):
+        return Glance.BLANK
+    return Glance.UNSTAINED if share < _LEAST_TISSUE else Glance.TISSUE
 
 
 def looks_stained(images: Sequence[np.ndarray]) -> bool:

@@ -122,7 +122,7 @@ class ConvDBNClassifier(StackClassifier):
         image_size: int | None = None,
         pooling: str = "auto",
         pretrain_updates: int = 100,
-        max_epochs: int = 36,
+        max_epochs: int = 44,
         batch_size: int = 32,
         learning_rate: float = 4e-3,
         weight_decay: float = 0.05,

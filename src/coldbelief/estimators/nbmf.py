@@ -15,7 +15,6 @@ from threadpoolctl import threadpool_limits
 
 from coldbelief.errors import InputError
 from coldbelief.estimators.base import Estimator
-from coldbelief.kernels.descent import tabu_search
 from coldbelief.learning.batches import stream
 from coldbelief.learning.checkpoint import Tensors
 from coldbelief.learning.rows import as_table
@@ -132,6 +131,8 @@ class NBMF(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator):
     def _binary_step(
         self, annealer: Annealer | None, X: np.ndarray, parts: np.ndarray, codes: np.ndarray, rng: np.random.Generator
     ) -> np.ndarray:
+        from coldbelief.kernels.descent import tabu_search
+
         gram, targets = parts @ parts.T, X @ parts.T
         if annealer is None:
             reads = rng.integers(2, size=(len(X), self.n_reads, len(parts)), dtype=np.uint8)

@@ -286,7 +286,7 @@ class TileDBN(Stack):
         return np.reshape(rows, (-1, self._extractor.source.n_features))
 
     def _statuses(self, records: np.ndarray) -> np.ndarray:
-        return statuses(self.familiarity_(records["features"]), records["blank"])
+        return statuses(self.familiarity_(records["features"]), records["glance"])
 
     def _export(self) -> tuple[Tensors, dict[str, Any]]:
         (head_tensors, head), source = self.head_._describe(), self._extractor.source

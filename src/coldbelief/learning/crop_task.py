@@ -13,7 +13,7 @@ from coldbelief.learning.finetune import Shard
 from coldbelief.learning.images import ImageStore, as_fractions
 from coldbelief.learning.stains import normalise, vary_stains
 from coldbelief.learning.threads import parallel_map
-from coldbelief.learning.views import centre, centred_views, random_views
+from coldbelief.learning.views import centre, centred_views, texture_views
 
 _LABEL_SMOOTHING = 0.05
 _SAMPLED_ROWS = 12
@@ -31,7 +31,7 @@ class Viewer:
     restains: bool
 
     def __call__(self, images: list[np.ndarray], rng: np.random.Generator) -> np.ndarray:
-        views = (centred_views if self.centred else random_views)(images, self.side, self.turns, rng)
+        views = (centred_views if self.centred else texture_views)(images, self.side, self.turns, rng)
         if not self.restains:
             return views
         places = rng.random((_SAMPLED_ROWS, self.side))

@@ -55,7 +55,7 @@ class Encoder:
         self._model.to(device_for(self._model.num_parameters() * _TOKENS))
 
     def describe(self, images: list[np.ndarray]) -> np.ndarray:
-        """For fractions whose shorter side is ``size``. A longer one is covered by several squares, which are averaged."""
+        """For fractions whose shorter side is ``size``. A longer one is the mean of squares that cover it."""
         squares = [_squares(fractions, self.size) for fractions in images]
         features = torch.cat(self._parts(np.concatenate(squares)), dim=1).cpu()
         return torch.stack([own.mean(0) for own in features.split([len(each) for each in squares])]).numpy()

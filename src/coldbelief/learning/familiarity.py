@@ -6,7 +6,7 @@ from torch import Tensor, nn
 
 _MOST_AXES = 64
 _ROWS_AN_AXIS = 8
-_MARGIN = 1.5
+_MARGIN = 1.3
 
 
 class Familiarity(nn.Module):

@@ -15,17 +15,17 @@ from coldbelief.learning.calibration import calibrate
 from coldbelief.learning.convnet import ConvNet
 from coldbelief.learning.familiarity import Familiarity
 from coldbelief.learning.images import ImageFormat, ImageStore, as_fractions, formatter
-from coldbelief.learning.readout import MAX_ROWS, Readout, texture_statistics
-from coldbelief.learning.slide_reading import TileMap, describe_tiles, open_tiles, statuses
+from coldbelief.learning.readout import MAX_ROWS, Readout, texture_sizes, texture_statistics
+from coldbelief.learning.slide_reading import TileMap, describe_tiles, glances, open_tiles, statuses
 from coldbelief.learning.stains import normalise, restain
 from coldbelief.learning.threads import parallel_map, reproducible_threads
 from coldbelief.learning.tile_cache import Arrays, cached, digest_of, read_entry
 from coldbelief.learning.views import centre, symmetries
 from coldbelief.progress import log, track
-from coldbelief.tissue import is_blank
 
 # Before calibration: the head's logits count half, and the readout's least-squares scores are stretched.
 _TEXTURE_BLEND = np.array([0.5, 6.0])
+_QUIET = 0.03
 # Raw colours are used only if that makes this much more of the validation data right.
 _COLOUR_GAIN, _COLOUR_GAIN_IMAGES = 0.15, 3
 
@@ -40,10 +40,11 @@ class ImageScorer(nn.Module):
         stained: bool,
     ) -> None:  # fmt: skip
         super().__init__()
-        self.format, self.turns, self.stained, self._n_moments = image_format, turns, stained, 2 * sum(n_filters)
+        self.format, self.turns, self.stained = image_format, turns, stained
+        self._signature_sizes = texture_sizes(n_filters, n_paired=0 if keeps_position else 1)
         self.network = ConvNet(image_format, n_filters, n_classes, keeps_position)
         self.readout = None if keeps_position else Readout(image_format.channels, n_filters, n_classes)
-        self.familiarity = Familiarity(self._n_moments)
+        self.familiarity = Familiarity(sum(self._signature_sizes))
         self.blend = np.ones(1) if keeps_position else _TEXTURE_BLEND
         self.register_buffer("normalises", torch.tensor(stained))
 
@@ -81,7 +82,7 @@ class ImageScorer(nn.Module):
         with reproducible_threads():
             scores = list(track("Predicting", parallel_map(score, range(len(images))), len(images)))
         logits = np.array([each["logits"] for each in scores]).reshape(-1, len(self.network.head_bias))
-        return logits, statuses(*(np.ravel([each[name] for each in scores]) for name in ("strangeness", "blank")))
+        return logits, statuses(*(np.ravel([each[name] for each in scores]) for name in ("strangeness", "glance")))
 
     def score_slide(self, slide: Any) -> TileMap:
         with reproducible_threads():
@@ -90,7 +91,7 @@ class ImageScorer(nn.Module):
                 lambda: describe_tiles(open_tiles(slide, self.format), self.format, self._score),
             )  # fmt: skip
         found = read_entry(entry)
-        return TileMap(found["corners"], statuses(found["strangeness"], found["blank"]), found["logits"])
+        return TileMap(found["corners"], statuses(found["strangeness"], found["glance"]), found["logits"])
 
     def sweep(self, image: np.ndarray) -> tuple[np.ndarray, float, float]:
         """Logits on a grid, with its first centre and its stride in the image's own pixels."""
@@ -116,28 +117,35 @@ class ImageScorer(nn.Module):
         n_classes = len(self.network.head_bias)
         if self.readout:
             self.readout.fit(statistics, functional.one_hot(torch.from_numpy(labels), n_classes).float())
-        scores, moments = np.empty((len(held), len(self.blend), n_classes)), np.empty((len(held), self._n_moments))
+        scores = np.empty((len(held), len(self.blend), n_classes))
+        signatures = np.empty((len(held), sum(self._signature_sizes)))
         looks = parallel_map(lambda index: self._look(as_fractions(held[index])[None]), range(len(held)))
         for row, look in enumerate(looks):
-            scores[[row]], moments[[row]] = look
-        self.familiarity.fit(statistics[:, : self._n_moments].numpy(), moments)
+            scores[[row]], signatures[[row]] = look
+        self.familiarity.fit(self._signatures(statistics), signatures)
         self.blend = calibrate(scores, held_labels, _TEXTURE_BLEND if self.readout else np.ones(1))
         return (scores * self.blend[:, None]).sum(axis=1)
 
     def _score(self, images: list[np.ndarray]) -> Arrays:
         fractions = as_fractions(np.stack(images))
-        scores, moments = self._look(fractions)
+        scores, signatures = self._look(fractions)
         return {
             "logits": (scores * self.blend[:, None]).sum(axis=1),
-            "strangeness": self.familiarity(moments),
-            "blank": np.array([self.stained and is_blank(image) for image in fractions]),
+            "strangeness": self.familiarity(signatures),
+            "glance": glances(fractions, self.stained),
         }
 
     def _look(self, fractions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The head's and any readout's scores, of shape (images, 1 or 2, classes), and the filters' moments."""
+        """The head's and any readout's scores, of shape (images, 1 or 2, classes), and the signatures."""
         logits, statistics = self._describe(fractions)
         scores = [logits.double(), *([self.readout(statistics)] if self.readout else [])]
-        return torch.stack(scores, dim=1).numpy(), statistics[:, : self._n_moments].numpy()
+        return torch.stack(scores, dim=1).numpy(), self._signatures(statistics)
+
+    def _signatures(self, statistics: Tensor) -> np.ndarray:
+        """What tells an unfamiliar image: the filters' moments, as ratios, and how the first layer's co-vary."""
+        signatures = statistics[:, : sum(self._signature_sizes)].clone()
+        signatures[:, : self._signature_sizes[0]].add_(_QUIET).log_()
+        return signatures.numpy()
 
     @torch.no_grad()
     def _describe(self, fractions: np.ndarray) -> tuple[Tensor, Tensor]:

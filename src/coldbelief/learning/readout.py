@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 MAX_ROWS = 4096
-_RIDGE = 0.1
+_RIDGE = 0.2
 _COVARIANCE_LAYERS = 3
 _COVARIANCE_FILTERS = 64
 _COVARIANCE_FLOOR = 3e-4
@@ -61,17 +61,15 @@ class Readout(nn.Module):
 
     def __init__(self, channels: int, n_filters: Sequence[int], n_outputs: int) -> None:
         super().__init__()
-        self._blocks = texture_sizes(n_filters, _COVARIANCE_LAYERS)
-        self._blocks.insert(1, _COLOUR_BINS**3 if channels == 3 else _GREY_BINS)
+        self._blocks = [*texture_sizes(n_filters, _COVARIANCE_LAYERS), _COLOUR_BINS**3 if channels == 3 else _GREY_BINS]
         self.register_buffer("weights", torch.zeros(n_outputs, sum(self._blocks)))
         self.register_buffer("bias", torch.zeros(n_outputs))
 
     @staticmethod
     def describe(maps: Sequence[Tensor], fractions: np.ndarray, levels: Sequence[float]) -> Tensor:
-        """The statistics of each image, beginning with its filters' moments."""
-        moments, *logarithms = texture_statistics(maps, _COVARIANCE_LAYERS)
+        """Each image's `texture_statistics`, and then its histogram."""
         histograms = torch.from_numpy(np.stack([colour_histogram(image, *levels) for image in fractions]))
-        return torch.cat([moments, histograms, *logarithms], dim=1)
+        return torch.cat([*texture_statistics(maps, _COVARIANCE_LAYERS), histograms], dim=1)
 
     def fit(self, statistics: Tensor, targets: Tensor) -> None:
         """Least squares on targets of shape (rows, outputs), with each block of statistics weighted equally."""
@@ -81,7 +79,7 @@ class Readout(nn.Module):
         scales = []
         for block, spread in enumerate(spreads):
             # Moments and bins each have their own units; the entries of one matrix logarithm share theirs.
-            scale = 1 / (spread + 1e-3) if block < 2 else torch.ones_like(spread)
+            scale = 1 / (spread + 1e-3) if block in (0, len(spreads) - 1) else torch.ones_like(spread)
             scales.append(scale / ((spread * scale).norm() * len(spreads) ** 0.5).clamp(min=1e-3))
         scale = torch.cat(scales)
         centred *= scale

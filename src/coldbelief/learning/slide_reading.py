@@ -1,6 +1,6 @@
 """What the image models share about slides, which they know only as objects with ``tiles`` and a ``key``."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,6 +11,7 @@ from coldbelief.learning.images import ImageFormat
 from coldbelief.learning.threads import parallel_map
 from coldbelief.learning.tile_cache import Arrays, cached, read_entry
 from coldbelief.progress import track
+from coldbelief.tissue import Glance, glance
 
 OK, UNFAMILIAR, NO_TISSUE, UNREADABLE = "ok", "unfamiliar", "no_tissue", "unreadable"
 _TILES_AT_ONCE = 4
@@ -66,8 +67,15 @@ def describe_tiles(tiles: Any, image_format: ImageFormat, describe: Callable[[li
     return {"corners": tiles.corners, **{name: np.concatenate([part[name] for part in parts]) for name in parts[0]}}
 
 
-def statuses(strangeness: np.ndarray, blank: np.ndarray) -> np.ndarray:
-    return np.where(blank, NO_TISSUE, np.where(strangeness > 1, UNFAMILIAR, OK))
+def glances(images: Iterable[np.ndarray], stained: bool) -> np.ndarray:
+    """What the colours of some fractions say, to a model of stained tissue."""
+    return np.array([glance(image) if stained else Glance.TISSUE for image in images], np.uint8)
+
+
+def statuses(strangeness: np.ndarray, seen: np.ndarray) -> np.ndarray:
+    """From each input's `Familiarity` and its `glances`."""
+    is_odd = (strangeness > 1) | (seen == Glance.UNSTAINED)
+    return np.where(seen == Glance.BLANK, NO_TISSUE, np.where(is_odd, UNFAMILIAR, OK))
 
 
 def overall(status: np.ndarray) -> str:

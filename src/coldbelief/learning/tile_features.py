@@ -15,13 +15,13 @@ from coldbelief.learning.convnet import ConvNet
 from coldbelief.learning.encoders import load_encoder
 from coldbelief.learning.images import ImageFormat, as_fractions, formatter
 from coldbelief.learning.readout import texture_sizes, texture_statistics
-from coldbelief.learning.slide_reading import describe_tiles, is_slide, open_tiles, parts_of
+from coldbelief.learning.slide_reading import describe_tiles, glances, is_slide, open_tiles, parts_of
 from coldbelief.learning.stains import TYPICAL, Palette
 from coldbelief.learning.threads import parallel_map, reproducible_threads
 from coldbelief.learning.tile_cache import Arrays, cached, digest_of, read_entry
 from coldbelief.parallel import spread
 from coldbelief.progress import log, track
-from coldbelief.tissue import is_blank
+from coldbelief.tissue import Glance
 
 _PAIRED_LAYERS = 2
 _PALETTE_TILES = 48
@@ -89,7 +89,7 @@ class TileReader:
 
 @dataclass(frozen=True)
 class Extractor:
-    """Gives each case an entry in the cache, with the ``features`` of its tiles and whether each is ``blank``."""
+    """Gives each case an entry in the cache, with the ``features`` of its tiles and a ``glance`` at each."""
 
     reader: TileReader
     source: EncoderSource | FilterSource
@@ -118,7 +118,8 @@ class Extractor:
             tiles = open_tiles(slide, self.reader.format)
             describe = partial(self._describe, palette=self.reader.palette(tiles))
             found = describe_tiles(tiles, self.reader.format, describe)
-            return {name: array[~found["blank"] | found["blank"].all()] for name, array in found.items()}
+            blank = found["glance"] == Glance.BLANK
+            return {name: array[~blank | blank.all()] for name, array in found.items()}
 
         with reproducible_threads():
             return cached(slide.key, self._name, compute)
@@ -134,7 +135,7 @@ class Extractor:
     def _joined(self, entries: list[Path]) -> Path:
         def join() -> Arrays:
             parts = [read_entry(entry) for entry in entries]
-            return {name: np.concatenate([part[name] for part in parts]) for name in ("features", "blank")}
+            return {name: np.concatenate([part[name] for part in parts]) for name in ("features", "glance")}
 
         return entries[0] if len(entries) == 1 else cached("".join(path.name for path in entries).encode(), "", join)
 
@@ -142,7 +143,7 @@ class Extractor:
         features = self.source([self.reader.colours(pixels, palette) for pixels in images])
         return {
             "features": features.clip(-_LARGEST_HALF, _LARGEST_HALF).astype(np.float16),
-            "blank": np.array([self.reader.stained and is_blank(as_fractions(pixels)) for pixels in images]),
+            "glance": glances(map(as_fractions, images), self.reader.stained),
         }
 
 

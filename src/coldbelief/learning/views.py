@@ -8,7 +8,7 @@ from torch.nn import functional
 
 from coldbelief.learning.images import as_fractions
 
-_ZOOM = 0.1
+_OBJECT_ZOOM, _TEXTURE_ZOOM = 0.1, 0.3
 # A scan is swept in steps of four pixels, so whatever it finds is up to two from the centre.
 _SHIFT = 2.0
 
@@ -30,14 +30,17 @@ def random_views(images: Sequence[np.ndarray], side: int, turn: bool, rng: np.ra
 def centred_views(images: Sequence[np.ndarray], side: int, turn: bool, rng: np.random.Generator) -> np.ndarray:
     """The centre of each image, a little shifted and zoomed; with ``turn``, mirrored and rotated by any angle."""
     size = min(min(pixels.shape[:2]) for pixels in images)
-    squares = torch.from_numpy(np.stack([as_fractions(centre(pixels, size)) for pixels in images])).permute(0, 3, 1, 2)
-    angle, mirror = turn * rng.uniform(0, 2 * np.pi, len(images)), 1 - 2 * turn * rng.integers(2, size=len(images))
-    cosine, sine = np.exp(rng.uniform(-_ZOOM, _ZOOM, len(images))) * side / size * [np.cos(angle), np.sin(angle)]
-    across, down = rng.uniform(-1, 1, (2, len(images))) * min(2 * _SHIFT, size - side) / size
-    maps = torch.tensor(np.array([[mirror * cosine, -sine, across], [mirror * sine, cosine, down]])).permute(2, 0, 1)
-    grid = functional.affine_grid(maps.float(), [len(images), 1, side, side], align_corners=False)
-    views = functional.grid_sample(squares, grid, padding_mode="reflection", align_corners=False)
-    return views.permute(0, 2, 3, 1).contiguous().numpy()
+    squares = np.stack([as_fractions(centre(pixels, size)) for pixels in images])
+    return _warped(squares, side, turn, _OBJECT_ZOOM, min(_SHIFT, (size - side) / 2), "bilinear", rng)
+
+
+def texture_views(images: Sequence[np.ndarray], side: int, turn: bool, rng: np.random.Generator) -> np.ndarray:
+    """`random_views`, of which half are also zoomed and rotated by any angle, if there is room and they ``turn``."""
+    room, half = side * 3 // 2, len(images) // 2
+    if not turn or not half or min(min(pixels.shape[:2]) for pixels in images) < room:
+        return random_views(images, side, turn, rng)
+    warped = _warped(random_views(images[:half], room, False, rng), side, True, _TEXTURE_ZOOM, 0, "bicubic", rng)
+    return np.concatenate([warped, random_views(images[half:], side, turn, rng)])
 
 
 def centre(pixels: np.ndarray, side: int) -> np.ndarray:
@@ -48,3 +51,16 @@ def centre(pixels: np.ndarray, side: int) -> np.ndarray:
 def symmetries(square: np.ndarray) -> np.ndarray:
     """Its four rotations and their mirror images, with the square itself first."""
     return np.stack([np.rot90(side, turns) for side in (square, square[::-1]) for turns in range(4)])
+
+
+def _warped(
+    squares: np.ndarray, side: int, turn: bool, zoom: float, shift: float, mode: str, rng: np.random.Generator
+) -> np.ndarray:
+    count, size = squares.shape[:2]
+    angle, mirror = turn * rng.uniform(0, 2 * np.pi, count), 1 - 2 * turn * rng.integers(2, size=count)
+    cosine, sine = np.exp(rng.uniform(-zoom, zoom, count)) * side / size * [np.cos(angle), np.sin(angle)]
+    across, down = rng.uniform(-1, 1, (2, count)) * 2 * shift / size
+    maps = torch.tensor(np.array([[mirror * cosine, -sine, across], [mirror * sine, cosine, down]])).permute(2, 0, 1)
+    grid = functional.affine_grid(maps.float(), [count, 1, side, side], align_corners=False)
+    views = functional.grid_sample(torch.from_numpy(squares).permute(0, 3, 1, 2), grid, mode, "reflection", False)
+    return views.permute(0, 2, 3, 1).contiguous().numpy()
