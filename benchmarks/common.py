@@ -1,6 +1,9 @@
 """Timing and data for the benchmarks. OMP_NUM_THREADS sets the threads of coldbelief and of every peer."""
 
 import itertools
+import os
+import subprocess
+import sys
 import time
 
 import numpy as np
@@ -42,3 +45,17 @@ def mnist(folder, form):
 def bars_and_stripes():
     lines = np.array(list(itertools.product([0, 1], repeat=6)), np.float32)
     return np.unique(np.r_[np.repeat(lines, 6, axis=1), np.tile(lines, 6)], axis=0)
+
+
+def command(*words):
+    """The seconds and the peak gigabytes of a coldbelief command, start-up included."""
+    return process(sys.executable, "-m", "coldbelief", *words)
+
+
+def process(*words):
+    started = time.perf_counter()
+    running = subprocess.Popen(map(str, words), stdout=subprocess.DEVNULL)
+    _, status, usage = os.wait4(running.pid, 0)
+    if status:
+        raise RuntimeError(f"{words} failed")
+    return time.perf_counter() - started, usage.ru_maxrss / 1e6

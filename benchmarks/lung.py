@@ -1,24 +1,25 @@
-"""Time and peak memory of the main job, through the command line. Usage: lung.py images.csv"""
+"""Wall time and peak memory of the main commands, start-up included. Usage: lung.py images.csv FOLDER"""
 
-import resource
-import subprocess
 import sys
-import tempfile
 from pathlib import Path
 
-from common import timed
+import pandas as pd
+from common import command, process
 
-table = Path(sys.argv[1])
-with tempfile.TemporaryDirectory() as scratch:
-    run, image = Path(scratch, "run"), next(table.parent.rglob("*.jpeg"))
-    commands = {
-        "--help": ["--help"],
-        "train": ["train", table, "--out", run, "--test-fold", "0"],
-        "predict one image": ["predict", run, image, "--out", Path(scratch, "one.csv")],
-        "predict all": ["predict", run, table, "--out", Path(scratch, "all.csv")],
-        "demo": ["demo", "--out", Path(scratch, "demo")],
-    }
-    for name, arguments in commands.items():
-        seconds, _ = timed(subprocess.check_output, [sys.executable, "-m", "coldbelief", *arguments])
-        peak = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss / 1e6
-        print(f"{name}: {seconds:.1f} s; largest process so far {peak:.2f} GB", flush=True)
+table, folder = Path(sys.argv[1]), Path(sys.argv[2])
+one, run = table.parent / pd.read_csv(table)["path"][0], folder / "run"
+commands = {
+    "train": ["train", table, "--test-fold", 0, "--mpp", 0.5, "--out", run],
+    "predict, all": ["predict", run, table, "--out", folder / "all.csv"],
+    "demo": ["demo", "--out", folder / "demo"],
+}
+for name, words in commands.items():
+    print("{}: {:.1f} s, {:.2f} GB".format(name, *command(*words)), flush=True)
+
+for words, imports in [
+    (["--help"], "typer, rich"),
+    (["predict", run, one, "--out", folder / "one.csv"], "torch, sklearn.base"),
+]:
+    rounds = [(command(*words)[0], process(sys.executable, "-c", f"import {imports}")[0]) for _ in range(5)]
+    ours, floor = map(min, zip(*rounds, strict=True))
+    print(f"{words[0]}: {ours:.2f} s, {ours / floor:.2f}x import {imports}")

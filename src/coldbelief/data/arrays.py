@@ -20,6 +20,8 @@ from coldbelief.data.images import MAX_PIXELS
 from coldbelief.errors import InputError
 
 MAX_IMAGES = 10_000_000
+MAX_BYTES = 200_000_000_000
+_MAX_COLUMN_BYTES = 2_000_000_000
 _IMAGES = "images.npy"
 
 
@@ -60,6 +62,8 @@ class ArchivedImages:
             )
         if len(self) > MAX_IMAGES or np.prod(self._shape[1:], dtype=float) > 3 * MAX_PIXELS:
             raise InputError(f"{path} is over the limit of {MAX_IMAGES:,} images of {MAX_PIXELS:,} pixels each.")
+        if n_bytes > MAX_BYTES:
+            raise InputError(f"{path} unpacks to more than the limit of {MAX_BYTES:,} bytes.")
         if n_bytes < np.prod(self._shape, dtype=float) * self._dtype.itemsize:
             raise InputError(f"{path} is damaged: 'images' is shorter than its shape, {self._shape}.")
 
@@ -97,6 +101,8 @@ class ArchivedImages:
                     shape, _, dtype = _header(file)
                     file.seek(0)
                     if shape in ((len(self),), (len(self), 1)) and not dtype.hasobject:
+                        if len(self) * dtype.itemsize > _MAX_COLUMN_BYTES:
+                            raise InputError(f"{self.path}: {name!r} is over the limit of {_MAX_COLUMN_BYTES:,} bytes.")
                         columns[name] = np.char.strip(np.lib.format.read_array(file).ravel().astype(str))
                     elif tolerant:
                         continue

@@ -28,7 +28,7 @@ def read_image(path: Path) -> np.ndarray:
     try:
         with Image.open(path, formats=FORMATS) as image:
             if image.width * image.height > MAX_PIXELS:
-                raise ValueError(f"it has {image.width} x {image.height} pixels; the limit is {MAX_PIXELS:,}")
+                raise Image.DecompressionBombError
             # A camera's JPEG may carry a preview as a second frame.
             if image.format != "MPO" and getattr(image, "n_frames", 1) > 1:
                 raise ValueError("it has several pages; save each as a file of its own")
@@ -38,7 +38,11 @@ def read_image(path: Path) -> np.ndarray:
         raise InputError(f"{path} does not exist.") from error
     except Image.UnidentifiedImageError as error:
         raise InputError(f"{path} is damaged, or is not an image.") from error
-    except (OSError, ValueError, SyntaxError, EOFError, TypeError, Image.DecompressionBombError) as error:
+    except Image.DecompressionBombError as error:
+        raise InputError(
+            f"{path} has more pixels than the limit for a plain image, {MAX_PIXELS:,}. Save it as a tiled TIFF."
+        ) from error
+    except (OSError, ValueError, SyntaxError, EOFError, TypeError) as error:
         raise InputError(f"{path} cannot be read: {error}.") from error
 
 

@@ -2,13 +2,15 @@
 
 import hashlib
 import math
+import struct
+import warnings
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
-from PIL import Image
+from PIL import Image, TiffImagePlugin
 
 from coldbelief.data.images import FORMATS, SLIDE_SUFFIXES, read_image
 from coldbelief.errors import InputError
@@ -21,7 +23,7 @@ LARGE_SIDE = 2048
 MAX_SLIDE_PIXELS = 200_000_000_000
 # Office programs write 72 to 600 dots an inch into any file, which is no measurement of tissue.
 _COARSEST_MPP = 20.0
-_TILE_WIDTH_TAG, _MICRONS_AN_INCH = 322, 25_400
+_MICRONS_AN_INCH, _BIG_TIFF = 25_400, 43
 
 
 class Header(NamedTuple):
@@ -39,19 +41,28 @@ class Header(NamedTuple):
 
 def read_header(path: Path) -> Header:
     """Damage is left for whoever reads the pixels to name."""
-    if path.suffix.lower() in SLIDE_SUFFIXES | {".dcm"}:
-        return Header(is_slide=True)
     try:
-        with Image.open(path, formats=FORMATS) as image:
-            is_tiff, is_colour = image.format == "TIFF", Image.getmodebase(image.mode) != "L"
-            is_tiled = is_tiff and _TILE_WIDTH_TAG in getattr(image, "tag_v2", ())
-            is_slide = is_tiled and (max(image.size) > LARGE_SIDE or getattr(image, "n_frames", 1) > 1)
-            dots = float(image.info.get("dpi", (0,))[0]) if is_tiff else 0.0
-            return Header(image.size, _plausible(_MICRONS_AN_INCH / dots) if dots else None, is_slide, is_colour)
-    except Image.DecompressionBombError:
-        return Header(is_slide=True)
-    except (OSError, ValueError, SyntaxError, EOFError, TypeError):
+        if path.suffix.lower() in SLIDE_SUFFIXES | {".dcm"} or _is_pyramid(path):
+            return Header(is_slide=True)
+        with warnings.catch_warnings(action="ignore"), Image.open(path, formats=FORMATS) as image:
+            dots = float(image.info.get("dpi", (0,))[0]) if image.format == "TIFF" else 0.0
+            mpp = _plausible(_MICRONS_AN_INCH / dots) if dots else None
+            return Header(image.size, mpp, is_colour=Image.getmodebase(image.mode) != "L")
+    except (OSError, ValueError, SyntaxError, EOFError, TypeError, struct.error, Image.DecompressionBombError):
         return Header()
+
+
+def _is_pyramid(path: Path) -> bool:
+    """A tiled TIFF that is large or has more levels. Only its tags are read, as Pillow may not know its pixels."""
+    if path.suffix.lower() not in (".tif", ".tiff"):
+        return False
+    with path.open("rb") as file, warnings.catch_warnings(action="ignore"):
+        start = file.read(16)
+        tags = TiffImagePlugin.ImageFileDirectory_v2(start if _BIG_TIFF in start[2:4] else start[:8])
+        file.seek(tags.next)
+        tags.load(file)
+        side = max(tags.get(TiffImagePlugin.IMAGEWIDTH, 0), tags.get(TiffImagePlugin.IMAGELENGTH, 0))
+    return TiffImagePlugin.TILEWIDTH in tags and (side > LARGE_SIDE or bool(tags.next))
 
 
 def _plausible(mpp: float) -> float | None:
@@ -145,10 +156,7 @@ class OpenedSlide:
             source = openslide.OpenSlide(self.path)
             return source, dict(source.properties)
         except openslide.OpenSlideError as error:
-            raise InputError(
-                f"{self.path} is damaged, or is not a slide that OpenSlide reads ({error}). "
-                "A very large plain image must be saved as a tiled TIFF."
-            ) from error
+            raise InputError(f"{self.path} is damaged, or is not a slide that OpenSlide reads ({error}).") from error
 
     def level_for(self, downsample: float) -> int:
         """The coarsest level that is no coarser than this, give or take a twentieth."""

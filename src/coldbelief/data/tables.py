@@ -15,6 +15,7 @@ from coldbelief.errors import InputError
 
 SUFFIXES = frozenset({".csv", ".tsv", ".txt", ".xlsx"})
 MAX_BYTES = 1_000_000_000
+MAX_ROWS = 10_000_000
 _HEADER_WITHIN = 50
 
 Line = tuple[int, list[str]]
@@ -70,6 +71,9 @@ def _separations(path: Path) -> list[Reading]:
 
     text = UnicodeDammit(path.read_bytes(), user_encodings=["utf-8", "windows-1252"]).unicode_markup or ""
 
+    if text.count("\n") > MAX_ROWS:
+        raise InputError(f"{path} has more lines than the limit for tables, {MAX_ROWS:,}.")
+
     def separated_by(separator: str) -> Reading:
         def lines(strict: bool) -> Iterator[Line]:
             reader = csv.reader(io.StringIO(text, newline=""), delimiter=separator, skipinitialspace=True)
@@ -98,6 +102,9 @@ def _sheets(path: Path) -> list[Reading]:
             for number, cells in enumerate(sheet.iter_rows(values_only=True), 1)
         )
 
+    with zipfile.ZipFile(path) as archive:
+        if sum(member.file_size for member in archive.infolist()) > MAX_BYTES:
+            raise InputError(f"{path} unpacks to more than the limit for tables, {MAX_BYTES:,} bytes.")
     book = openpyxl.load_workbook(io.BytesIO(path.read_bytes()), read_only=True, data_only=True)
     return [lines_of(sheet) for sheet in book.worksheets]
 

@@ -84,7 +84,7 @@ def overview(slide: OpenedSlide, downsample: float, mapper: Mapper = map) -> tup
         part = picture[corner[0] : corner[0] + block, corner[1] : corner[1] + block]
         y, x = (round(start * factor * own) for start in corner)
         region = slide.read(x, y, level, part.shape[1] * factor, part.shape[0] * factor)
-        part[:] = Image.fromarray(region).reduce(factor)
+        part[:] = np.asarray(Image.fromarray(region).reduce(factor))
 
     list(mapper(fill, product(range(0, height, block), range(0, width, block))))
     return picture, own * factor

@@ -60,6 +60,7 @@ def list_pictures(source: Path, asked: Columns, needs: Needs) -> Listing:
         table = open_table(source, asked, [asked.path] if asked.path else columns.PATH_NAMES).table
         names = list(path_cells(source, table, asked))
         images = ImageFiles([source.parent / name for name in names])
+    patients: list[str] | None
     if asked.group_pattern:
         patients = list(columns.one_spelling(match_groups(source, pd.Series(names, name="path"), asked.group_pattern)))
     else:

@@ -11,6 +11,7 @@ from coldbelief.learning.checkpoint import read_tensors
 from coldbelief.samplers.names import from_json
 
 MODEL_FILE = "model.safetensors"
+MAX_BYTES = 8_000_000_000
 
 
 def load(path: str | Path) -> Any:
@@ -18,6 +19,8 @@ def load(path: str | Path) -> Any:
     path = Path(path)
     if path.is_dir():
         path /= MODEL_FILE
+    if path.is_file() and path.stat().st_size > MAX_BYTES:
+        raise InputError(f"{path} is larger than the limit for a model file, {MAX_BYTES:,} bytes.")
     with read_tensors(path, "model") as (tensors, metadata):
         description = json.loads(metadata["coldbelief"])
         if description["format"] > FORMAT_VERSION:
@@ -35,5 +38,7 @@ def _unfitted(path: Path, description: dict[str, Any]) -> Estimator:
     if "sampler" in settings:
         settings["sampler"] = from_json(settings["sampler"])
     if "head" in settings:
-        settings["head"] = _unfitted(path, settings["head"])
-    return kind(**settings)
+        settings["head"] = _unfitted(path, description["settings"]["head"])
+    estimator = kind(**settings)
+    estimator._validate_params()
+    return estimator

@@ -87,6 +87,8 @@ class TileDBN(Stack):
         "random_state": ["random_state"],
     }
 
+    _extractor: Extractor
+
     def __init__(
         self,
         head: Any,
@@ -137,7 +139,7 @@ class TileDBN(Stack):
         head.set_params(random_state=seed if head.random_state is None else head.random_state)
         self.takes_bags_ = not is_classifier(head) or isinstance(X[0], list) or is_slide(X[0])
         with reproducible_threads():
-            self._fit_extractor(X, seed, checkpoint and Path(checkpoint, "filters"))
+            self._fit_extractor(X, seed, Path(checkpoint, "filters") if checkpoint else None)
         inputs, held = self._training_inputs(X, covariates), X_val is not None and self._training_inputs(X_val, None)
         more: dict[str, Any] = {"checkpoint": checkpoint and Path(checkpoint, "head")}
         if is_classifier(head):
@@ -267,7 +269,7 @@ class TileDBN(Stack):
         formatted = formatter(X, image_format)
         chosen = rng.permutation(len(X))[: _SAMPLED_PARTS if are_slides or self.encoder else _SAMPLED_IMAGES].tolist()
         for case in track("Sampling tissue", chosen, len(chosen)):
-            part = (parts := parts_of(X[case]))[rng.integers(len(parts))]
+            part = (parts := parts_of(X[case]))[int(rng.integers(len(parts)))]
             tiles = open_tiles(part, image_format) if are_slides else [part]
             places = rng.permutation(len(tiles))[: 1 if self.encoder else _SAMPLED_IMAGES // len(chosen)]
             if len(places):

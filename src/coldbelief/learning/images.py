@@ -5,7 +5,7 @@ import hashlib
 import tempfile
 import threading
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Self
 
@@ -19,6 +19,7 @@ from coldbelief.progress import track
 from coldbelief.tissue import looks_stained
 
 MAX_ASPECT = 32
+MAX_SIZE = 8192
 _MOST_RESCALING = 10
 _SURVEYED = 64
 _LUMA = np.array([0.299, 0.587, 0.114], np.float32)
@@ -43,8 +44,12 @@ class ImageFormat:
     native: int | None = None
     microns: float | None = None
 
+    def __post_init__(self) -> None:
+        if not 0 < self.size <= MAX_SIZE or self.channels not in (1, 3):
+            raise ValueError(f"Images cannot be brought to {self.size} pixels and {self.channels} channels.")
+
     @classmethod
-    def survey(cls, images: Sequence[Any], size: int | None = None, mpp: float | None = None) -> Self:
+    def survey(cls, images: Any, size: int | None = None, mpp: float | None = None) -> Self:
         """From an even sample of the images. By default, large ones shrink up to fourfold."""
         sides, lengths, deep_whites, channels, white = [], [], [], 1, 1.0
         for index in _surveyed(len(images)):
@@ -142,7 +147,7 @@ class _Spool:
 class ImageStore:
     """Formatted images in a nameless temporary file. Each is decoded and resized once."""
 
-    def __init__(self, images: Sequence[Any], image_format: ImageFormat) -> None:
+    def __init__(self, images: Any, image_format: ImageFormat) -> None:
         self.format, self._spool = image_format, _Spool()
         self._entries: list[_Entry] = []
         with reproducible_threads():

@@ -79,7 +79,7 @@ def plain_features(model: Any, X: Any) -> PlainFeatures | None:
     if not hasattr(model, "image_format_"):
         chunks = (X.iloc[start : start + _ROWS_AT_ONCE].to_numpy() for start in starts)
         return PlainFeatures(
-            "logistic_regression", (np.float32((each - model.mean_) / model.scale_) for each in chunks)
+            "logistic_regression", (((each - model.mean_) / model.scale_).astype(np.float32) for each in chunks)
         )
     if not isinstance(X, ImageStore) and not getattr(model, "takes_bags_", False):
         return None

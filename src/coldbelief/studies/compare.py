@@ -56,8 +56,8 @@ def compare(
     if n_seeds < 2:
         raise InputError("A comparison needs at least two seeds, for its intervals.")
     recipe = replace(recipe, **{name: value for name, value in _DEFAULTS.items() if getattr(recipe, name) is None})
-    assert recipe.pretrain_updates
     recipe = replace(recipe, sampler="annealer", chip=recipe.chip or Annealer.chip)
+    assert recipe.pretrain_updates
     names = [Recipe(name).sampler or "" for name in dict.fromkeys(["annealer", *samplers, *CONTROLS])]
     whole, annealer = Study.of(data, recipe), recipe.chosen_sampler
     data, inputs = whole.data, whole.inputs
