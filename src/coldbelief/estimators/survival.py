@@ -126,7 +126,7 @@ class DBNSurvival(DenseStack):
         self.ranks_ = Ranks.fit(summary)
 
         with threadpool_limits(1, "blas"), reproducible_threads():
-            folds = deal(groups, outcomes.event, np.full(N_FOLDS, 1 / N_FOLDS), seed)
+            folds = deal(groups, outcomes.event, [1 / N_FOLDS] * N_FOLDS, seed)
             unexplained = outcomes.given(design @ ridge_cox(design, outcomes, penalty))
             members = self._fit_members(features, self.ranks_(summary), unexplained, folds, seed, folder)
             held_out = np.column_stack([out_of_fold(scores, folds) for scores in members])
@@ -224,7 +224,7 @@ class DBNSurvival(DenseStack):
         sample = sample_of(inputs)
         self._pretrain(sample, seed, folder, gaussian=True)
         self.network_, rng = Committee(self._sizes(1)), stream(seed, "start")
-        for member in self.network_.members:
+        for member in self.network_:
             self._initialise(member, sample, rng)
             member.weights[-1].data.zero_()
         batch_size = _BAGS_A_BATCH if self.takes_bags_ else _ROWS_A_BATCH
@@ -260,8 +260,10 @@ class DBNSurvival(DenseStack):
 
     def _restore(self, tensors: Tensors, fitted: dict[str, Any]) -> None:
         self._restore_stack(tensors, fitted)
-        vars(self).update({name: tensors[name].numpy() for name in _ARRAYS})
-        vars(self).update({name: fitted[name] for name in (*_NUMBERS, "takes_bags_")})
+        for name in _ARRAYS:
+            setattr(self, name, tensors[name].numpy())
+        for name in (*_NUMBERS, "takes_bags_"):
+            setattr(self, name, fitted[name])
         self.ranks_, self.covariates_ = Ranks(tensors["quantiles"].numpy()), Covariates.from_json(fitted["covariates"])
         if len(self.mean_):
             self.network_ = Committee(self._sizes(1))

@@ -12,8 +12,8 @@ from coldbelief.labels import spelling_key
 from coldbelief.learning.cox import Outcomes, ridge_evidence
 
 _FEWEST_OF_A_LEVEL, _MOST_LEVELS = 3, 200
-# Prior precisions of log hazard ratios: for a standard deviation of a number, and for a level off its trend.
-_NUMBER_PENALTY, _LEVEL_PENALTIES = 15.0, (64.0, 3.0)
+# Prior precisions of log hazard ratios: for a standard deviation of a number or of a trend, and for a level off it.
+_NUMBER_PENALTY, _TREND_PENALTY, _LEVEL_PENALTIES = 15.0, 3.0, (64.0, 3.0)
 
 
 @dataclass(frozen=True)
@@ -76,7 +76,8 @@ class _Category:
             return []
         centred, places = self._indicators(column) - self.shares, np.arange(len(self.levels))
         trend = centred @ places / np.sqrt(np.cov(places, aweights=self.shares, ddof=0))
-        return [(trend, _NUMBER_PENALTY), *((values, self.penalty) for values in centred.T)]
+        on_trend = _TREND_PENALTY if len(places) > 2 else _NUMBER_PENALTY
+        return [(trend, on_trend), *((values, self.penalty) for values in centred.T)]
 
     def _indicators(self, column: pd.Series) -> np.ndarray:
         return np.vstack([np.eye(len(self.levels)), self.shares])[self.codes(column)]

@@ -1,6 +1,6 @@
 """Risk scores that are cross-fitted: each of several members learns without one fold, and then scores it."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -30,8 +30,11 @@ class Committee(nn.Module):
         super().__init__()
         self.members = nn.ModuleList(DenseNet(sizes, "silu") for _ in range(N_FOLDS))
 
+    def __iter__(self) -> Iterator[DenseNet]:
+        return (member for member in self.members if isinstance(member, DenseNet))
+
     def forward(self, rows: Tensor, dropout: Sequence[float] = (), rng: np.random.Generator | None = None) -> Tensor:
-        return torch.cat([member(rows, dropout, rng) for member in self.members], dim=1)
+        return torch.cat([member(rows, dropout, rng) for member in self], dim=1)
 
 
 def out_of_fold(scores: np.ndarray, folds: np.ndarray) -> np.ndarray:

@@ -18,7 +18,7 @@ _LOGIT_VARIANCE = 50.0
 
 def fit_logistic(rows: Tensor, labels: np.ndarray, groups: np.ndarray, seed: int) -> Tensor:
     """Each class's weights and then its bias, made as sharp as cross-validation bears out."""
-    folds = deal(groups, labels, np.full(3, 1 / 3), seed)
+    folds = deal(groups, labels, [1 / 3] * 3, seed)
     logits = np.zeros((len(labels), labels.max() + 1))
     for held in (folds == fold for fold in np.unique(folds)):
         if np.isin(labels, labels[~held]).all():
