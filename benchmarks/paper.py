@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 import tempfile
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -23,7 +24,7 @@ def plain_update(weights, visible_bias, hidden_bias, rows, n_chains, rng):
         return 1 / (1 + np.exp(-fields))
 
     def draw(fields):
-        return (rng.random(fields.shape, np.float32) < logistic(fields)).astype(np.float32)
+        return (rng.random(fields.shape, rows.dtype) < logistic(fields)).astype(rows.dtype)
 
     def moments(visible):
         hidden = logistic(visible @ weights.T + hidden_bias)
@@ -47,8 +48,10 @@ def time_update(rows, n_chains):
     def our_update():
         update(Learner(BinaryRBM(*map(torch.from_numpy, parameters))), torch.from_numpy(rows), sampler, rule, 0, rng)
 
-    contestants = {"coldbelief": our_update, "NumPy": lambda: plain_update(*parameters, rows, n_chains, rng)}
-    report(f"CD-{STEPS}, 36x36, {len(rows)} rows, {n_chains} chains", race(contestants, rounds=3))
+    for dtype, name in ((np.float64, "plain NumPy"), (np.float32, "NumPy kept in float32")):
+        theirs = partial(plain_update, *(each.astype(dtype) for each in (*parameters, rows)), n_chains, rng)
+        seconds = race({"coldbelief": our_update, name: theirs}, rounds=3)
+        report(f"CD-{STEPS}, 36x36, {len(rows)} rows, {n_chains} chains", seconds)
 
 
 def time_command(*arguments):
