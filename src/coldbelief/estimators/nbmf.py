@@ -96,7 +96,7 @@ class NBMF(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator):
         with self._chip(len(X), self.max_iter) as annealer:
             for self.n_iter_ in track("Factorising", range(1, self.max_iter + 1), self.max_iter):  # noqa: B020
                 previous, parts = parts, _nonnegative_step(X, codes, parts)
-                before, error = error, np.linalg.norm(X - codes @ parts)
+                before, error = error, float(np.linalg.norm(X - codes @ parts))
                 is_last = self.n_iter_ == self.max_iter or error >= before * (1 - self.tol)
                 ahead = parts if is_last or self.n_iter_ == 1 else (parts + _LOOK_AHEAD * (parts - previous)).clip(0)
                 codes = self._binary_step(annealer, X, ahead, codes, stream(self._seed, "reads", self.n_iter_))

@@ -137,7 +137,8 @@ def _search_rows(
                     move = pair if pair < -tolerance else move
                 chosen = np.float64(move).view(np.int64) & _NUMBER
                 random = random * np.uint64(0xD1342543DE82EF95) + np.uint64(1)
-                rest = _SHORTEST_REST + (np.int64(random >> np.uint64(48)) * (_LONGEST_REST - _SHORTEST_REST + 1) >> 16)
+                draw: Any = np.int64(random >> np.uint64(48))
+                rest = _SHORTEST_REST + (draw * (_LONGEST_REST - _SHORTEST_REST + 1) >> 16)
                 step += 1
                 state.free_at[chosen] = step + min(rest, n_bits // 2)
                 cost += _flip(couplings, state, chosen)
