@@ -29,6 +29,4 @@ if __name__ == "__main__":
                     lambda out=out, recipe=recipe: workflows.crossval(table, out, recipe, folds=4)
                 )[0]
     same = len({(folder / f"timed{n}" / "predictions.csv").read_bytes() for n in seconds}) == 1
-    print(
-        f"{seconds[1] / seconds[2]:.2f}x: {seconds[1]:.0f} s and {seconds[2]:.0f} s; the results are {'equal' if same else 'DIFFERENT'}"
-    )
+    print(f"{seconds[1] / seconds[2]:.2f}x: {seconds[1]:.0f} s and {seconds[2]:.0f} s. Equal results: {same}")

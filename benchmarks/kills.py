@@ -30,7 +30,12 @@ READERS = {
     ".safetensors": safetensors.numpy.load_file,
 }
 # Checkpoints are written every 10 s; in these short runs, they must be written more often to be caught at it.
-OFTEN = "from coldbelief.learning import checkpoint as c; c.SECONDS_BETWEEN_SAVES = 0.05; from coldbelief.cli import main; main()"
+OFTEN = """
+from coldbelief import cli
+from coldbelief.learning import checkpoint
+checkpoint.SECONDS_BETWEEN_SAVES = 0.05
+cli.main()
+"""
 
 
 def contents(out):

@@ -144,9 +144,8 @@ def weak():
     clear = (shares == 0) | (shares > 0.5)
     for name, scores in {"model": metrics["test"], **metrics["baselines"]}.items():
         print(f"{name}: accuracy {scores['accuracy']:.3f}, AUC {scores['auc']:.3f}")
-    print(
-        f"Heat on tiles that are mostly tumour against none: AUC {roc_auc_score(shares[clear] > 0, np.array(heats)[clear]):.3f}"
-    )
+    auc = roc_auc_score(shares[clear] > 0, np.array(heats)[clear])
+    print(f"Heat on tiles that are mostly tumour against none: AUC {auc:.3f}")
     print(
         f"The hottest tile holds tumour in {sum(on_tumour)} of {len(on_tumour)} slides. Training took {seconds:.0f} s."
     )
