@@ -1,4 +1,4 @@
-"""The logistic regression that steadies a network when rows are few for their width."""
+"""Logistic regression, which is the usual baseline, and steadies a network when rows are few for their width."""
 
 import warnings
 
@@ -18,18 +18,19 @@ _LOGIT_VARIANCE = 50.0
 
 def fit_logistic(rows: Tensor, labels: np.ndarray, groups: np.ndarray, seed: int) -> Tensor:
     """Each class's weights and then its bias, made as sharp as cross-validation bears out."""
-    folds = deal(groups, labels, [1 / 3] * 3, seed)
+    folds, freedom = deal(groups, labels, [1 / 3] * 3, seed), _LOGIT_VARIANCE / rows.shape[1]
     logits = np.zeros((len(labels), labels.max() + 1))
     for held in (folds == fold for fold in np.unique(folds)):
         if np.isin(labels, labels[~held]).all():
-            logits[held] = linear_logits(_regress(rows.numpy()[~held], labels[~held]), rows[held]).numpy()
-    return _regress(rows.numpy(), labels) * calibrate(logits[:, None], labels, np.ones(1)).item()
+            logits[held] = linear_logits(regress(rows.numpy()[~held], labels[~held], freedom), rows[held]).numpy()
+    return regress(rows.numpy(), labels, freedom) * calibrate(logits[:, None], labels, np.ones(1)).item()
 
 
-def _regress(rows: np.ndarray, labels: np.ndarray) -> Tensor:
+def regress(rows: np.ndarray, labels: np.ndarray, inverse_penalty: float) -> Tensor:
+    """Fitted on standardised rows, but for the rows as they are."""
     mean, spread = rows.mean(axis=0), rows.std(axis=0)
     spread += 0.1 * spread.mean() + 1e-12  # so that a nearly constant column is not blown up
-    regression = LogisticRegression(C=_LOGIT_VARIANCE / rows.shape[1], max_iter=200)
+    regression = LogisticRegression(C=inverse_penalty, max_iter=200)
     with threadpool_limits(1), warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
         regression.fit((rows - mean) / spread, labels)
     weights = regression.coef_.astype(float) / spread

@@ -1,20 +1,17 @@
 """The plain model that stands beside every result: logistic regression on simple features."""
 
-import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 from scipy.special import log_softmax, softmax
-from sklearn.exceptions import ConvergenceWarning
-from sklearn.linear_model import LogisticRegression
-from threadpoolctl import threadpool_limits
 
 from coldbelief.estimators.conv import ConvDBNClassifier
 from coldbelief.estimators.tiles import TileDBN
 from coldbelief.learning.calibration import calibrate
 from coldbelief.learning.images import ImageStore, as_fractions
+from coldbelief.learning.linear import regress
 from coldbelief.learning.readout import colour_histogram
 from coldbelief.learning.threads import parallel_map, reproducible_threads
 from coldbelief.learning.views import centre
@@ -44,19 +41,12 @@ class LinearBaseline:
         inverse_penalties: Sequence[float],
     ) -> Self:
         """Standardised, with the penalty chosen and the probabilities calibrated on the validation rows."""
-        mean, spread = features.mean(axis=0), features.std(axis=0)
-        spread += 0.1 * spread.mean() + 1e-12  # so that a nearly empty bin is not blown up
-        standardised, candidates = (features - mean) / spread, []
-        regression = LogisticRegression(max_iter=200, warm_start=True)
-        with threadpool_limits(1), warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
-            for inverse_penalty in inverse_penalties:
-                regression.set_params(C=inverse_penalty).fit(standardised, labels)
-                weights, bias = regression.coef_.astype(float) / spread, regression.intercept_.astype(float)
-                if len(weights) == 1:
-                    weights, bias = np.r_[-weights, weights] / 2, np.r_[-bias, bias] / 2
-                raw = cls(weights, bias - weights @ mean)
-                (sharpness,) = calibrate(raw.logits(held)[:, None], held_labels, np.ones(1))
-                candidates.append(cls(raw.weights * sharpness, raw.bias * sharpness))
+        candidates = []
+        for inverse_penalty in inverse_penalties:
+            fitted = regress(features, labels, inverse_penalty).numpy()
+            raw = cls(fitted[:, :-1], fitted[:, -1])
+            (sharpness,) = calibrate(raw.logits(held)[:, None], held_labels, np.ones(1))
+            candidates.append(cls(raw.weights * sharpness, raw.bias * sharpness))
         rows = np.arange(len(held_labels))
         return max(candidates, key=lambda each: log_softmax(each.logits(held), axis=1)[rows, held_labels].sum())
 
