@@ -137,7 +137,7 @@ def suggested(path, **columns):
         read_dataset(path, Columns(**columns))
     words = shlex.split(str(refusal.value).splitlines()[-1])
     assert words[:3] == ["coldbelief", "crossval", str(path)]
-    return read_dataset(path, Columns(**{k[2:]: v for k, v in zip(words[3::2], words[4::2], strict=True)}))
+    return read_dataset(path, Columns(**{k[2:]: v for k, v in zip(words[3:-2:2], words[4:-2:2], strict=True)}))
 
 
 @pytest.fixture

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import BrokenExecutor
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from functools import partial
@@ -10,7 +11,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import joblib
 
-from coldbelief.errors import InputError
+from coldbelief.errors import ColdbeliefError, InputError
 from coldbelief.extras import require
 from coldbelief.progress import listening, log, track
 
@@ -41,10 +42,6 @@ def workers(n_jobs: int = 1, cluster: str | None = None) -> Iterator[None]:
         yield
 
 
-def is_spreading() -> bool:
-    return _pool.get() is not None
-
-
 def spread(task: str, function: Callable[[Item], Result], items: Sequence[Item]) -> Iterator[Result]:
     """Like `map`, with progress. Other processes get a pickle of the function and the item, and spread no further."""
     pool = _pool.get()
@@ -59,7 +56,18 @@ def spread(task: str, function: Callable[[Item], Result], items: Sequence[Item])
     calls = (
         joblib.delayed(partial(_work, function, item, bool(pool.client), _choices(), Path.cwd()))() for item in items
     )
-    return track(task, run(calls), len(items))
+    return _naming_losses(track(task, run(calls), len(items)))
+
+
+def _naming_losses(results: Iterator[Result]) -> Iterator[Result]:
+    try:
+        yield from results
+    except Exception as error:
+        if not isinstance(error, BrokenExecutor) and type(error).__name__ != "KilledWorker":
+            raise
+        raise ColdbeliefError(
+            "A worker was killed, perhaps for lack of memory. With fewer jobs, the same command goes on."
+        ) from error
 
 
 def _connect(address: str) -> Any:

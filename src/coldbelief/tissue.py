@@ -9,6 +9,7 @@ import numpy as np
 _LEAST_TINT = 12
 _DARKEST_GLASS = 170
 _LEAST_TISSUE = 0.01
+_SOME_GLASS = 0.1
 _FLATTEST = 3.0
 
 
@@ -16,6 +17,7 @@ class Glance(IntEnum):
     TISSUE = 0
     UNSTAINED = 1
     BLANK = 2
+    PARTLY_GLASS = 3
 
 
 def tissue_mask(pixels: np.ndarray) -> np.ndarray:
@@ -36,7 +38,10 @@ def glance(fractions: np.ndarray) -> Glance:
     share = (_is_tinted(sample) & (green < green.max() - 8)).mean()
     if green.mean() >= _DARKEST_GLASS and (green.std() < _FLATTEST or share < _LEAST_TISSUE):
         return Glance.BLANK
-    return Glance.UNSTAINED if share < _LEAST_TISSUE else Glance.TISSUE
+    if share < _LEAST_TISSUE:
+        return Glance.UNSTAINED
+    glass = ~_is_tinted(sample) & (green > _DARKEST_GLASS)
+    return Glance.PARTLY_GLASS if glass.mean() > _SOME_GLASS else Glance.TISSUE
 
 
 def looks_stained(images: Sequence[np.ndarray]) -> bool:

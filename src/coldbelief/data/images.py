@@ -116,7 +116,7 @@ def is_hidden(name: str) -> bool:
     return name.startswith(".") or name == "__MACOSX"
 
 
-def find_images(folder: Path) -> list[Path]:
+def find_images(folder: Path, *, quiet: bool = False) -> list[Path]:
     """Every image and slide below a folder, in a fixed order. Links are followed, except back into themselves."""
     found: list[Path] = []
     for parent, folders, files in os.walk(folder, followlinks=True):
@@ -126,7 +126,7 @@ def find_images(folder: Path) -> list[Path]:
         found += [Path(parent, name) for name in files if not is_hidden(name)]
     wanted = SUFFIXES | SLIDE_SUFFIXES
     others = Counter(path.suffix.lower() for path in found if path.suffix.lower() not in wanted | _NOT_IMAGES)
-    if others:
+    if others and not quiet:
         counts = ", ".join(f"{count} {suffix or 'without an ending'}" for suffix, count in others.most_common(6))
         log.warning("Skipped files in %s that are not in a supported image format: %s.", folder, counts)
     return sorted(path for path in found if path.suffix.lower() in wanted)

@@ -71,7 +71,7 @@ def _event(key: str) -> bool | None:
 
 
 def outcome_cautions(predictors: list[pd.DataFrame | None], rows: pd.DataFrame) -> list[str]:
-    frames = [frame.select_dtypes("number") for frame in predictors if frame is not None]
+    frames = [frame.apply(_as_codes) for frame in predictors if frame is not None and frame.size]
     suspects = [name for frame in frames for name in _like_outcomes(frame, rows)]
     if not suspects:
         return []
@@ -81,6 +81,13 @@ def outcome_cautions(predictors: list[pd.DataFrame | None], rows: pd.DataFrame) 
     )
     log.warning(caution)
     return [caution]
+
+
+def _as_codes(column: pd.Series) -> pd.Series:
+    """Categories as numbers, so that one such as dead or alive can be compared with the outcome."""
+    return (
+        column if column.dtype.kind == "f" else pd.Series(pd.factorize(column)[0], column.index).where(column.notna())
+    )
 
 
 def _like_outcomes(numbers: pd.DataFrame, rows: pd.DataFrame) -> list[str]:
@@ -119,7 +126,7 @@ def suggest_command(source: Path, table: pd.DataFrame, free: list[str], rows: pd
         ("--covariates", asked.covariates or ",".join(clinical)),
     ]
     words = [word for option, value in options if value for word in (option, value)]
-    return shlex.join(["coldbelief", "crossval", str(source), *words])
+    return shlex.join(["coldbelief", "crossval", str(source), *words, "--out", "prognosis"])
 
 
 def _is_numeric(cells: pd.Series, numbers: pd.Series) -> bool:

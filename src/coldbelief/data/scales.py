@@ -37,17 +37,17 @@ class Pictures:
         own = None if np.isnan(self.own[index]) else float(self.own[index])
         return Slide(self.images.paths[index], own, self.default, overlap)
 
-    def need_tiles(self, native: int | None, microns: float | None) -> np.ndarray:
-        """Which are too large for a model whose images have this side, in pixels and in microns.
-
-        A model without a ``native`` side was trained on tiles, and tiles every file.
-        """
+    def need_tiles(self, image_format: Any) -> np.ndarray:
+        """Which are too large for a model's `ImageFormat`. One that was trained on tiles tiles every file."""
+        native, microns = image_format.native, image_format.microns
 
         def is_too_large(header: Header, mpp: float) -> bool:
             if header.is_slide or native is None:
                 return isinstance(self.images, ImageFiles)
-            if microns and not np.isnan(mpp):
-                return header.is_colour and max(header.size) * mpp >= 2 * microns and min(header.size) * mpp >= microns
-            return header.is_large and min(header.size) > 2 * native
+            if not microns:
+                return header.is_large and min(header.size) > 2 * native
+            # Without a scale of its own, an image that would be tiled at the training images' is asked for one.
+            short, long = np.sort(header.size) * (1 / native if np.isnan(mpp) else mpp / microns)
+            return bool(header.is_colour and short >= 1 and long >= 2 * image_format.aspect)
 
         return np.array([is_too_large(*each) for each in zip(self.headers, self.plain.mpp, strict=True)], bool)

@@ -157,6 +157,8 @@ def path_cells(source: Path, table: pd.DataFrame, asked: Columns) -> pd.Series:
         raise InputError(
             f"{source} has no 'path' column. Its columns are: {columns.listed(table.columns)}. "
             "Name the one that holds the images with --path-column."
+            + " To predict CT candidates, give the scans and --candidates."
+            * is_candidate_table(table)
         )
     return table[column].str.replace("\\", "/").map(lambda path: _as_stored(source.parent, path))
 

@@ -33,7 +33,7 @@ class Tiles:
         if self.side * _MOST_ENLARGEMENT < pixels:
             raise InputError(
                 f"{slide.path} has {slide.mpp:.3g} microns a pixel, which is too coarse for a model that sees "
-                f"{microns / pixels:.3g}."
+                f"{microns / pixels:.3g}. If that scale is wrong, give the right one in an 'mpp' column."
             )
         self.stride = max(round(self.side * (1 - overlap)), 1)
         if math.prod(extent // self.stride for extent in slide.size) > MAX_TILES:

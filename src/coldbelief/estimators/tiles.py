@@ -24,7 +24,17 @@ from coldbelief.learning.crop_task import Viewer
 from coldbelief.learning.encoders import load_encoder
 from coldbelief.learning.familiarity import Familiarity
 from coldbelief.learning.images import ImageFormat, ImageStore, as_fractions, formatter
-from coldbelief.learning.slide_reading import TileMap, is_slide, judge_tiles, open_tiles, overall, parts_of, statuses
+from coldbelief.learning.slide_reading import (
+    OK,
+    TileMap,
+    is_slide,
+    judge_tiles,
+    open_tiles,
+    overall,
+    parts_of,
+    statuses,
+    tile_statuses,
+)
 from coldbelief.learning.stains import Palette
 from coldbelief.learning.threads import reproducible_threads
 from coldbelief.learning.tile_cache import read_entry
@@ -197,7 +207,9 @@ class TileDBN(Stack):
         records = read_entry(self._extractor.slide_entry(slide))
         if not len(records):
             return TileMap(np.empty((0, 2), int), np.empty(0, str), np.empty((0, len(getattr(self, "classes_", [0])))))
-        return TileMap(records["corners"], self._statuses(records), self.head_.tile_evidence(records["features"]))
+        # Attention weighs every tile, so none is set aside.
+        status = np.full(len(records), OK) if self.takes_bags_ else self._statuses(records)
+        return TileMap(records["corners"], status, self.head_.tile_evidence(records["features"]))
 
     @property
     def classes_(self) -> np.ndarray:
@@ -255,7 +267,9 @@ class TileDBN(Stack):
         self._check_sizes("n_filters", MAX_FILTERS)
         network, normalised = ConvNet(image_format, self.n_filters, 1), []
         for own in owners:
-            palette = Palette.of(as_fractions(np.stack(own)[:, ::4, ::4])) if reader.stained and len(own) > 1 else None
+            palette = (
+                Palette.of_tiles(as_fractions(np.stack(own)[:, ::4, ::4])) if reader.stained and len(own) > 1 else None
+            )
             normalised += [reader.colours(image, palette) for image in own]
         _, folder = self._seed_and_checkpoint(checkpoint, images.digests)
         with self._layer_samplers("auto", layer_shapes(network), self.pretrain_updates) as samplers:
@@ -288,7 +302,8 @@ class TileDBN(Stack):
         return np.reshape(rows, (-1, self._extractor.source.n_features))
 
     def _statuses(self, records: np.ndarray) -> np.ndarray:
-        return statuses(self.familiarity_(records["features"]), records["glance"])
+        judge = tile_statuses if len(records) > 1 else statuses
+        return judge(self.familiarity_(records["features"]), records["glance"])
 
     def _export(self) -> tuple[Tensors, dict[str, Any]]:
         (head_tensors, head), source = self.head_._describe(), self._extractor.source

@@ -1,6 +1,7 @@
 """The state of a loop, saved now and then so that an interrupted run can go on."""
 
 import time
+import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -9,12 +10,14 @@ from typing import Self
 
 import safetensors
 import safetensors.torch
+import torch
 from torch import Tensor
 
 from coldbelief.errors import InputError
 from coldbelief.files import write_atomically
 
 SECONDS_BETWEEN_SAVES = 10.0
+_CHECKSUM = "checksum"
 
 Tensors = dict[str, Tensor]
 
@@ -38,7 +41,9 @@ class Checkpoint:
             return None
         with read_tensors(self.path, "checkpoint") as (tensors, metadata):
             if metadata["fingerprint"] != self.fingerprint:
-                raise InputError(f"{self.path} is from a run with other data or settings. Use another folder.")
+                raise InputError(
+                    f"{self.path} is from a run with other data or settings. Remove its folder, or use another."
+                )
             return tensors
 
     @property
@@ -53,7 +58,7 @@ class Checkpoint:
 
 def write_tensors(path: Path, tensors: Mapping[str, Tensor], metadata: dict[str, str]) -> None:
     separate = {name: tensor.detach().cpu().contiguous().clone() for name, tensor in tensors.items()}
-    write_atomically(path, safetensors.torch.save(separate, metadata))
+    write_atomically(path, safetensors.torch.save(separate | {_CHECKSUM: _checksum(separate)}, metadata))
 
 
 @contextmanager
@@ -62,13 +67,30 @@ def read_tensors(path: Path, kind: str) -> Iterator[tuple[Tensors, dict[str, str
     try:
         with safetensors.safe_open(path, "pt") as file:
             content = {name: file.get_tensor(name).clone() for name in file.keys()}, file.metadata()  # noqa: SIM118
+        if not torch.equal(content[0].pop(_CHECKSUM), _checksum(content[0])):
+            raise ValueError("its checksum is wrong")
         yield content
     except InputError:
         raise
     except FileNotFoundError as error:
         raise InputError(f"{path} does not exist.") from error
-    except (safetensors.SafetensorError, OSError, LookupError, TypeError, ValueError, RuntimeError) as error:
+    except (
+        safetensors.SafetensorError,
+        OSError,
+        LookupError,
+        TypeError,
+        ValueError,
+        RuntimeError,
+        AttributeError,
+    ) as error:
         raise InputError(f"{path} is damaged, or is not a coldbelief {kind} ({error!r:.200}).") from error
+
+
+def _checksum(tensors: Mapping[str, Tensor]) -> Tensor:
+    total = 0
+    for name in sorted(tensors):
+        total = zlib.crc32(tensors[name].reshape(-1).numpy().data, total)
+    return torch.tensor(total)
 
 
 def nest(**groups: Mapping[str, Tensor]) -> Tensors:

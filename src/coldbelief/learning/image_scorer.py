@@ -1,6 +1,6 @@
 """A fine-tuned network with all that follows it: the readout, calibration, and the check for unfamiliar images."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property, partial
 from typing import Any
 
@@ -16,8 +16,8 @@ from coldbelief.learning.convnet import ConvNet
 from coldbelief.learning.familiarity import Familiarity
 from coldbelief.learning.images import ImageFormat, ImageStore, as_fractions, formatter
 from coldbelief.learning.readout import MAX_ROWS, Readout, texture_sizes, texture_statistics
-from coldbelief.learning.slide_reading import TileMap, describe_tiles, glances, open_tiles, statuses
-from coldbelief.learning.stains import normalise, restain
+from coldbelief.learning.slide_reading import TileMap, describe_tiles, glances, open_tiles, statuses, tile_statuses
+from coldbelief.learning.stains import KnownPalettes, normalise, restain
 from coldbelief.learning.threads import parallel_map, reproducible_threads
 from coldbelief.learning.tile_cache import Arrays, cached, digest_of, read_entry
 from coldbelief.learning.views import centre, symmetries
@@ -26,14 +26,19 @@ from coldbelief.progress import log, track
 # Before calibration: the head's logits count half, and the readout's least-squares scores are stretched.
 _TEXTURE_BLEND = np.array([0.5, 6.0])
 _QUIET = 0.03
-# Raw colours are used only if that makes this much more of the validation data right.
+# Raw colours count for this share where they are like the training images'. They count alone only if that makes
+# this much more of the validation data right.
+_COLOUR_SHARE = 0.3
 _COLOUR_GAIN, _COLOUR_GAIN_IMAGES = 0.15, 3
 
 
 class ImageScorer(nn.Module):
-    """A network that keeps position has no readout; with ``turns``, it averages over eight orientations."""
+    """A network that keeps position has no readout; with ``turns``, it averages over eight orientations.
 
-    normalises: Tensor
+    Stained images are normalised. Their raw colours get a second look, with a readout of their own.
+    """
+
+    colour_share: Tensor
 
     def __init__(
         self, image_format: ImageFormat, n_filters: Sequence[int], n_classes: int, keeps_position: bool, turns: bool,
@@ -46,7 +51,9 @@ class ImageScorer(nn.Module):
         self.readout = None if keeps_position else Readout(image_format.channels, n_filters, n_classes)
         self.familiarity = Familiarity(sum(self._signature_sizes))
         self.blend = np.ones(1) if keeps_position else _TEXTURE_BLEND
-        self.register_buffer("normalises", torch.tensor(stained))
+        self.colour_readout = Readout(3, n_filters, n_classes) if stained and not keeps_position else None
+        self.palettes = KnownPalettes()
+        self.register_buffer("colour_share", torch.tensor(_COLOUR_SHARE))
 
     def finish(
         self, images: ImageStore, labels: np.ndarray, held: ImageStore, held_labels: np.ndarray, seed: int
@@ -55,18 +62,20 @@ class ImageScorer(nn.Module):
         order = stream(seed, "readout").permutation(len(labels))
         order = order[np.argsort(labels[order], kind="stable")]
         chosen = order[np.linspace(0, len(order) - 1, min(len(order), MAX_ROWS)).round().astype(int)]
-        fit = partial(self._fit, images.subset(chosen), labels[chosen], held, held_labels, seed)
-        logits, needed = fit(), max(_COLOUR_GAIN * len(held), _COLOUR_GAIN_IMAGES)
-        if self.normalises and (n_wrong := (logits.argmax(axis=1) != held_labels).sum()) >= needed:
-            kept = {name: tensor.clone() for name, tensor in self.state_dict().items()}, self.blend
-            self.normalises.fill_(False)
-            raw = fit()
-            if n_wrong - (raw.argmax(axis=1) != held_labels).sum() >= needed:
+        signatures = self._fit_readouts(images.subset(chosen), labels[chosen], seed)
+        scores, held_signatures = self._look_at(held)
+        self.familiarity.fit(signatures, held_signatures)
+        needed = max(_COLOUR_GAIN * len(held), _COLOUR_GAIN_IMAGES)
+        if self.colour_readout and (n_wrong := self._count_wrong(scores, held_labels)) >= needed:
+            self.colour_share.fill_(1)
+            raw = self._look_at(held)[0]
+            if n_wrong - self._count_wrong(raw, held_labels) >= needed:
                 log.warning("These classes differ mainly in colour, so stains are not normalised.")
-                return raw
-            self.load_state_dict(kept[0])
-            self.blend = kept[1]
-        return logits
+                scores = raw
+            else:
+                self.colour_share.fill_(_COLOUR_SHARE)
+        self.blend = calibrate(scores, held_labels, self.blend)
+        return self.blend @ scores
 
     def score_images(self, images: Any) -> tuple[np.ndarray, np.ndarray]:
         """Logits and statuses. Each image goes through alone, so that no other can change its result."""
@@ -88,10 +97,10 @@ class ImageScorer(nn.Module):
         with reproducible_threads():
             entry = cached(
                 slide.key, f"{self._digest} {self.format}",
-                lambda: describe_tiles(open_tiles(slide, self.format), self.format, self._score),
+                lambda: describe_tiles(open_tiles(slide, self.format), self.format, partial(self._score, is_tile=True)),
             )  # fmt: skip
         found = read_entry(entry)
-        return TileMap(found["corners"], statuses(found["strangeness"], found["glance"]), found["logits"])
+        return TileMap(found["corners"], tile_statuses(found["strangeness"], found["glance"]), found["logits"])
 
     def sweep(self, image: np.ndarray) -> tuple[np.ndarray, float, float]:
         """Logits on a grid, with its first centre and its stride in the image's own pixels."""
@@ -105,41 +114,62 @@ class ImageScorer(nn.Module):
     def _digest(self) -> str:
         return f"{digest_of(self)} {self.blend.tolist()} {self.turns}"
 
-    def _fit(
-        self, images: ImageStore, labels: np.ndarray, held: ImageStore, held_labels: np.ndarray, seed: int
-    ) -> np.ndarray:
-        def describe_training(index: int) -> Tensor:
-            fractions = as_fractions(images[index])[None]
-            return self._describe(restain(fractions, stream(seed, "stain", index)) if self.normalises else fractions)[1]
+    def _fit_readouts(self, images: ImageStore, labels: np.ndarray, seed: int) -> np.ndarray:
+        """Returns the images' signatures."""
+        targets = functional.one_hot(torch.from_numpy(labels), len(self.network.head_bias)).float()
 
-        described = parallel_map(describe_training, range(len(images)))
-        statistics = torch.cat(list(track("Fitting the readout", described, len(images))))
-        n_classes = len(self.network.head_bias)
+        def statistics_of(view: Callable[[int], np.ndarray]) -> Tensor:
+            described = parallel_map(lambda index: self._describe(view(index))[1], range(len(images)))
+            return torch.cat(list(track("Fitting the readout", described, len(images))))
+
+        def raw(index: int) -> np.ndarray:
+            return as_fractions(images[index])[None]
+
+        def restained(index: int) -> np.ndarray:
+            return normalise(restain(raw(index), stream(seed, "stain", index))[0])[None]
+
+        if self.colour_readout:
+            self.colour_readout.fit(statistics_of(raw), targets)
+            self.palettes.fit(raw(index)[0] for index in range(len(images)))
+        statistics = statistics_of(restained if self.stained else raw)
         if self.readout:
-            self.readout.fit(statistics, functional.one_hot(torch.from_numpy(labels), n_classes).float())
-        scores = np.empty((len(held), len(self.blend), n_classes))
-        signatures = np.empty((len(held), sum(self._signature_sizes)))
-        looks = parallel_map(lambda index: self._look(as_fractions(held[index])[None]), range(len(held)))
+            self.readout.fit(statistics, targets)
+        return self._signatures(statistics)
+
+    def _look_at(self, images: ImageStore) -> tuple[np.ndarray, np.ndarray]:
+        scores = np.empty((len(images), len(self.blend), len(self.network.head_bias)))
+        signatures = np.empty((len(images), sum(self._signature_sizes)))
+        looks = parallel_map(lambda index: self._look(as_fractions(images[index])[None]), range(len(images)))
         for row, look in enumerate(looks):
             scores[[row]], signatures[[row]] = look
-        self.familiarity.fit(self._signatures(statistics), signatures)
-        self.blend = calibrate(scores, held_labels, _TEXTURE_BLEND if self.readout else np.ones(1))
-        return (scores * self.blend[:, None]).sum(axis=1)
+        return scores, signatures
 
-    def _score(self, images: list[np.ndarray]) -> Arrays:
+    def _count_wrong(self, scores: np.ndarray, labels: np.ndarray) -> int:
+        return int(((self.blend @ scores).argmax(axis=1) != labels).sum())
+
+    def _score(self, images: list[np.ndarray], is_tile: bool = False) -> Arrays:
         fractions = as_fractions(np.stack(images))
-        scores, signatures = self._look(fractions)
+        scores, signatures = self._look(fractions, is_tile)
         return {
-            "logits": (scores * self.blend[:, None]).sum(axis=1),
+            "logits": self.blend @ scores,
             "strangeness": self.familiarity(signatures),
             "glance": glances(fractions, self.stained),
         }
 
-    def _look(self, fractions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The head's and any readout's scores, of shape (images, 1 or 2, classes), and the signatures."""
-        logits, statistics = self._describe(fractions)
-        scores = [logits.double(), *([self.readout(statistics)] if self.readout else [])]
-        return torch.stack(scores, dim=1).numpy(), self._signatures(statistics)
+    def _look(self, fractions: np.ndarray, is_tile: bool = False) -> tuple[np.ndarray, np.ndarray]:
+        """The head's and any readout's scores, of shape (images, 1 or 2, classes), and the signatures.
+
+        A slide's tiles get no second look, which would double their time, and its scanner has other colours anyway.
+        """
+        logits, statistics = self._describe(np.stack(list(map(normalise, fractions))) if self.stained else fractions)
+        scores = torch.stack([logits.double(), *([self.readout(statistics)] if self.readout else [])], dim=1)
+        if self.colour_readout and (self.colour_share == 1 or not is_tile):
+            shares = self.colour_share * (1.0 if self.colour_share == 1 else self.palettes(fractions))
+            if shares.any():
+                logits, raw = self._describe(fractions)
+                second = torch.stack([logits.double(), self.colour_readout(raw)], dim=1)
+                scores = scores.lerp(second, shares.double().view(-1, 1, 1))
+        return scores.numpy(), self._signatures(statistics)
 
     def _signatures(self, statistics: Tensor) -> np.ndarray:
         """What tells an unfamiliar image: the filters' moments, as ratios, and how the first layer's co-vary."""
@@ -150,8 +180,6 @@ class ImageScorer(nn.Module):
     @torch.no_grad()
     def _describe(self, fractions: np.ndarray) -> tuple[Tensor, Tensor]:
         network, n_images = self.network, len(fractions)
-        if self.normalises:
-            fractions = np.stack([normalise(image) for image in fractions])
         if self.readout:
             maps = network.feature_maps(fractions)
             return network.head(maps[-1]).cpu(), self.readout.describe(maps, fractions, network.levels.tolist())

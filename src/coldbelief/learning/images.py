@@ -35,6 +35,7 @@ class ImageFormat:
 
     ``native`` is the training images' own shorter side, and ``microns`` its length, if that is known. An image
     with an ``mpp`` attribute is then resampled to the same scale instead, and mirrored out to ``size`` if need be.
+    ``aspect`` is the most that a training image was longer than wide.
     """
 
     size: int
@@ -43,6 +44,7 @@ class ImageFormat:
     deep_white: float | None = None
     native: int | None = None
     microns: float | None = None
+    aspect: float = 1.0
 
     def __post_init__(self) -> None:
         if not 0 < self.size <= MAX_SIZE or self.channels not in (1, 3):
@@ -51,10 +53,11 @@ class ImageFormat:
     @classmethod
     def survey(cls, images: Any, size: int | None = None, mpp: float | None = None) -> Self:
         """From an even sample of the images. By default, large ones shrink up to fourfold."""
-        sides, lengths, deep_whites, channels, white = [], [], [], 1, 1.0
+        sides, lengths, deep_whites, channels, white, aspect = [], [], [], 1, 1.0, 1.0
         for index in _surveyed(len(images)):
             image = _as_array(given := images[index], index)
             sides.append(min(image.shape[:2]))
+            aspect = max(aspect, max(image.shape[:2]) / sides[-1])
             lengths.append(sides[-1] * (getattr(given, "mpp", None) or mpp or np.nan))
             channels = 3 if (image != image[:, :, :1]).any() else channels
             if image.dtype == np.uint16:
@@ -64,7 +67,7 @@ class ImageFormat:
         native, microns = int(np.median(sides)), float(np.sort(lengths)[(len(lengths) - 1) // 2])
         return cls(
             size or min(native, int(np.clip(native // 4, 160, 256))), channels, white, max(deep_whites, default=None),
-            native, None if np.isnan(lengths).any() else microns,
+            native, None if np.isnan(lengths).any() else microns, aspect,
         )  # fmt: skip
 
     def resized(self, size: int) -> Self:

@@ -17,6 +17,8 @@ OK, UNFAMILIAR, NO_TISSUE, UNREADABLE = "ok", "unfamiliar", "no_tissue", "unread
 _TILES_AT_ONCE = 4
 # A model of single tiles judges a slide by this share of them, the most suspect ones, so that a small tumour counts.
 _TELLING_SHARE = 0.03
+# It clears no slide of which a larger share is unfamiliar, since a tumour could lie there.
+_MOST_UNREAD = 0.1
 
 
 class TileMap(NamedTuple):
@@ -78,6 +80,11 @@ def statuses(strangeness: np.ndarray, seen: np.ndarray) -> np.ndarray:
     return np.where(seen == Glance.BLANK, NO_TISSUE, np.where(is_odd, UNFAMILIAR, OK))
 
 
+def tile_statuses(strangeness: np.ndarray, seen: np.ndarray) -> np.ndarray:
+    """A tile at the tissue's edge may be strange for its glass alone, and then counts as glass."""
+    return np.where((strangeness > 1) & (seen == Glance.PARTLY_GLASS), NO_TISSUE, statuses(strangeness, seen))
+
+
 def overall(status: np.ndarray) -> str:
     """A slide is unfamiliar if most of its tissue is."""
     n_familiar, n_unfamiliar = (status == OK).sum(), (status == UNFAMILIAR).sum()
@@ -98,4 +105,7 @@ def judge_tiles(
                 order = np.argsort(each[:, list(classes).index(background)], kind="stable")
                 each = each[order[: int(np.ceil(_TELLING_SHARE * len(order)))]]
             probabilities[row] = each.mean(axis=0)
+            is_cleared = classes[probabilities[row].argmax()] == background
+            if is_cleared and (tiles == UNFAMILIAR).sum() > _MOST_UNREAD * (tiles != NO_TISSUE).sum():
+                status[row] = UNFAMILIAR
     return probabilities, status

@@ -3,15 +3,19 @@
 Images are fractions, with three channels last.
 """
 
+from collections.abc import Iterable
 from typing import NamedTuple, Self
 
 import numpy as np
 import torch
+from torch import Tensor, nn
 
 # The optical densities of haematoxylin, eosin and a third stain (Ruifrok and Johnston, 2001).
 _STAINS = np.array([[0.65, 0.70, 0.29], [0.07, 0.99, 0.11], [0.27, 0.57, 0.78]])
 _UNMIX = np.linalg.inv(_STAINS)
 _AMOUNT, _HUE, _LIGHT = 0.4, 0.1, 0.1
+# A Mahalanobis distance in six dimensions; nine training images in ten are within 3.5.
+_FOREIGN = 4.0
 _LEVEL = 1 / 255
 _LEAST_DEVIATION = 2 * _LEVEL
 
@@ -29,6 +33,11 @@ class Palette(NamedTuple):
         # By the mean deviation, which a speck of dust does not raise.
         has_contrast = deviations.mean(axis=1).max() >= _LEAST_DEVIATION
         return cls(mean, np.sqrt(np.square(deviations).mean(axis=1)) * has_contrast)
+
+    @classmethod
+    def of_tiles(cls, tiles: np.ndarray) -> Self:
+        """The median over tiles, which ink, folds and glass in a few of them do not move."""
+        return cls(*np.median([cls.of(tile) for tile in tiles], axis=0))
 
     @property
     def is_degenerate(self) -> bool:
@@ -52,6 +61,32 @@ class Palette(NamedTuple):
 # No stain looks like the first, so a network can tell such views from raw ones. Pretrained models expect the second.
 NEUTRAL = Palette(np.full(3, 150 * _LEVEL), np.full(3, 40 * _LEVEL))
 TYPICAL = Palette(np.array([185, 135, 195]) * _LEVEL, np.array([35, 45, 28]) * _LEVEL)
+
+
+class KnownPalettes(nn.Module):
+    """From 1 for an image whose palette is like those of the training images, to 0 for another laboratory's."""
+
+    centre: Tensor
+    whitening: Tensor
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.register_buffer("centre", torch.zeros(6))
+        self.register_buffer("whitening", torch.zeros(6, 6))
+
+    def fit(self, images: Iterable[np.ndarray]) -> None:
+        points = self._points(images).double()
+        covariance = points.T.cov(correction=0) + 1e-6 * torch.eye(6)
+        self.centre.copy_(points.mean(0))
+        self.whitening.copy_(torch.linalg.cholesky(covariance.inverse()))
+
+    def forward(self, images: Iterable[np.ndarray]) -> Tensor:
+        return (_FOREIGN - ((self._points(images) - self.centre) @ self.whitening).norm(dim=1)).clamp(0, 1)
+
+    @staticmethod
+    def _points(images: Iterable[np.ndarray]) -> Tensor:
+        palettes = (Palette.of(image[::2, ::2]) for image in images)
+        return torch.tensor(np.array([np.r_[mean, np.log(spread + _LEVEL)] for mean, spread in palettes])).float()
 
 
 def normalise(fractions: np.ndarray) -> np.ndarray:

@@ -77,7 +77,7 @@ class TileReader:
             return None
         chosen = np.unique(np.linspace(0, len(tiles) - 1, _PALETTE_TILES).astype(int)).tolist()
         sample = parallel_map(lambda index: self.format.apply(tiles[index], index)[::4, ::4], chosen)
-        palette = Palette.of(as_fractions(np.stack(list(sample))))
+        palette = Palette.of_tiles(as_fractions(np.stack(list(sample))))
         if palette.is_degenerate:
             log.warning("%s has too little contrast to normalise its stains; it is left as it is.", tiles.slide.path)
         return palette

@@ -34,7 +34,9 @@ def _overlay(heat: Heat) -> np.ndarray:
             total[top:bottom, left:right] += value
     values = (total / counted.clip(1))[:, :, None]
     colours = np.where(counted[:, :, None] > 0, _colour(values).astype(np.float32), np.float32(_UNKNOWN))
-    opacity = covering[:, :, None] * (_FAINTEST + (_STRONGEST - _FAINTEST) * values)
+    opacity = covering[:, :, None] * (
+        _FAINTEST + (_STRONGEST - _FAINTEST) * np.where(counted[:, :, None] > 0, values, 1)
+    )
     return np.rint(heat.picture + opacity * (colours - heat.picture)).astype(np.uint8)
 
 

@@ -27,6 +27,7 @@ from coldbelief.samplers.annealer import announce
 from coldbelief.samplers.audit import USELESS_HEAD_START
 from coldbelief.samplers.base import State
 from coldbelief.samplers.names import opened, sampler_for
+from coldbelief.studies.fitting import sides_of
 from coldbelief.studies.recipe import Recipe
 from coldbelief.studies.study import Study
 from coldbelief.studies.trials import interval
@@ -64,6 +65,7 @@ def compare(
     if isinstance(whole.estimator(0), TileDBN) or data.is_survival:
         raise InputError("A comparison takes classes of plain images or of features: no slides, encoder or survival.")
     split = train_split(data, None, recipe.seed)
+    split = replace(split, part=sides_of(whole, split))
     study = _Trials(whole, split, checkpoint)
     lengths = sorted({max(recipe.pretrain_updates // share, 1) for share in (9, 3, 1)})
     plan = [

@@ -1,6 +1,7 @@
 """Cross-validation: every row is predicted by a model that never saw its group."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -46,7 +47,7 @@ def cross_validate(
                 f"{data.source} has folds of its own and no groups, so new folds could leak. Leave out --folds."
             )
         own = None
-    study = Study.of(data, recipe)
+    study = Study.of(replace(data, rows=data.rows.drop(columns="split", errors="ignore")), recipe)
     jobs, timeline = list(_jobs(study, own, n_folds, n_repeats)), timeline_of(data, recipe.horizons)
     extra = [_job(study, 0, -1, np.zeros(len(data.rows), bool))] if refit else []
     with opened(recipe.chosen_sampler):
@@ -86,5 +87,5 @@ def _run(study: Study, timeline: Timeline, checkpoint: Path | None, job: _Job) -
     fitted = fit_split(study, job.split, study.recipe.seed + job.repeat, folder)
     if not len(job.test):
         return fitted, {}
-    facts = study.data.rows.assign(split=sides_of(study, fitted, job.split), fold=job.fold, repeat=job.repeat)
+    facts = study.data.rows.assign(split=sides_of(study, job.split), fold=job.fold, repeat=job.repeat)
     return fitted, fitted.predict(study.data, study.inputs, facts.iloc[job.test], timeline)

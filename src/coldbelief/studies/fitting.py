@@ -136,9 +136,10 @@ def _fit_baselines(study: Study, model: Any, split: Split, seed: int) -> dict[st
     return {plain.name: LinearBaseline.fit(arrays[0], arrays[1], arrays[2], arrays[3], plain.inverse_penalties)}
 
 
-def sides_of(study: Study, fitted: Fitted, split: Split) -> np.ndarray:
+def sides_of(study: Study, split: Split) -> np.ndarray:
     """Each row's part of the split, but ``seen`` for a test row that is a copy of one in training."""
-    seen, rows = np.isin(study.inputs.digests, fitted.seen), study.data.rows
+    digests, rows = study.inputs.digests, study.data.rows
+    seen = np.isin(digests, digests[split.used & study.inputs.recognisable])
     if "copy" in rows:
         seen |= rows["copy"].isin(rows["copy"][split.used]).to_numpy()
     return np.where((split.part == SCORED) & seen, "seen", split.part)

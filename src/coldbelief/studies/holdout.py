@@ -1,5 +1,6 @@
 """Training on one split, and scoring a trained model on other data."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -14,7 +15,7 @@ from coldbelief.labels import positive_class, spelling_key
 from coldbelief.samplers.names import opened
 from coldbelief.studies.fitting import Fitted, fit_split, hash_names, sides_of
 from coldbelief.studies.inputs import inputs_for_model
-from coldbelief.studies.needs import covariate_cautions
+from coldbelief.studies.needs import covariate_cautions, time_cautions
 from coldbelief.studies.predictions import is_survival
 from coldbelief.studies.recipe import Recipe
 from coldbelief.studies.results import Result, assemble, timeline_of
@@ -22,15 +23,22 @@ from coldbelief.studies.study import Study, with_copies_grouped
 
 
 def train_and_test(
-    data: Dataset, recipe: Recipe, test_fold: int | None = None, checkpoint: Path | None = None
+    data: Dataset,
+    recipe: Recipe,
+    test_fold: int | None = None,
+    checkpoint: Path | None = None,
+    tuned_on: Sequence[int] = (),
 ) -> tuple[Result, Fitted]:
+    """``tuned_on`` has hashes of the groups that chose the recipe's settings."""
     train_split(data, test_fold, recipe.seed)  # refuses what it can before the images are read
     study = Study.of(data, recipe)
     data, inputs, timeline = study.data, study.inputs, timeline_of(data, recipe.horizons)
     split = usable(study, train_split(data, test_fold, recipe.seed), recipe.seed)
+    if np.isin(hash_names(data.rows["group"].iloc[split.rows("test")].unique()), tuned_on).any():
+        raise InputError("These settings were tuned on groups that would now be test data. Split as tune did.")
     with opened(recipe.chosen_sampler):
         fitted = fit_split(study, split, recipe.seed, checkpoint)
-    levels = fitted.predict(data, inputs, data.rows.assign(split=sides_of(study, fitted, split)), timeline)
+    levels = fitted.predict(data, inputs, data.rows.assign(split=sides_of(study, split)), timeline)
     result = assemble("Training", data, inputs, levels, [fitted], timeline, split=split.description, seed=recipe.seed)
     return result, for_keeping(study, fitted, split)
 
@@ -68,6 +76,13 @@ def evaluate(data: Dataset, fitted: Fitted, recipe: Recipe) -> Result:
         split=f"every {inputs.unit} that is new to the model for testing", seed=recipe.seed,
     )  # fmt: skip
     result.metrics["cautions"] += covariate_cautions(fitted.model, data.covariates)
+    if data.is_survival:
+        result.metrics["cautions"] += time_cautions(fitted.model, timeline.horizons, data.rows["time"].max())
+    if not len(fitted.seen):
+        result.metrics["cautions"].append(
+            "The model has no record of its training inputs that could tell them from these. If any are here, "
+            "these results are too good."
+        )
     # Two cohorts may well both number their patients from 1, so a shared name alone proves nothing.
     if n_namesakes := np.isin(hash_names(groups[~seen].unique()), fitted.seen_groups).sum():
         result.metrics["cautions"].append(

@@ -26,13 +26,18 @@ from coldbelief.parallel import spread
 from coldbelief.progress import track
 from coldbelief.studies.recipe import Recipe
 
+_COMPARED_COLUMNS, _FINE_STEPS = 1000, 4
+
 
 class Inputs:
-    """``digests`` has a hash of each input, and ``empty`` marks slides without tissue."""
+    """``digests`` has a hash of each input, which proves a copy where it is ``recognisable``.
+
+    ``empty`` marks slides without tissue.
+    """
 
     unit: str
     digests: np.ndarray
-    recognisable = True
+    recognisable: np.ndarray | bool = True
 
     def take(self, rows: np.ndarray) -> Any:
         raise NotImplementedError
@@ -61,7 +66,9 @@ class FeatureInputs(Inputs):
         self._table = features if covariates is None else features.join(covariates)
         self.digests = _as_digests(hashlib.sha256(row.astype(np.float32)).digest() for row in features.to_numpy())
         # With a few coarse features, different patients have equal rows, and equal rows prove nothing.
-        self.recognisable = len(np.unique(self.digests)) > 0.99 * len(features)
+        if len(np.unique(self.digests)) <= 0.99 * len(features):
+            values = np.sort(features.to_numpy()[:, :_COMPARED_COLUMNS], axis=1)
+            self.recognisable = ((np.diff(values) > 0).sum(axis=1) >= _FINE_STEPS) & (values % 1 > 0).any(axis=1)
 
     def take(self, rows: np.ndarray) -> pd.DataFrame:
         return self._table.iloc[rows]
@@ -167,7 +174,12 @@ def inputs_for_model(data: Dataset, model: Any) -> Inputs:
     if not data.holds_images:
         return FeatureInputs(data.inputs, data.covariates)
     pictures, image_format = _pictures(data), model.image_format_
-    if pictures.need_tiles(image_format.native, image_format.microns).any():
+    if (are_slides := pictures.need_tiles(image_format)).any():
+        if not are_slides.all():
+            slide, plain = (data.inputs.describe(index) for index in (are_slides.argmax(), are_slides.argmin()))
+            raise InputError(
+                f"{slide} must be tiled and {plain} must not, so their scores do not compare. Evaluate them apart."
+            )
         return SlideInputs(pictures, image_format)
     with _naming_images(data):
         return ImageInputs(pictures.plain, image_format)

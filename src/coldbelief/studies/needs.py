@@ -1,5 +1,6 @@
 """What a trained model needs of new data."""
 
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -39,3 +40,11 @@ def covariate_cautions(model: Any, covariates: pd.DataFrame | None) -> list[str]
         f"{name!r} holds {listed(texts)}, which the model does not know and treats as a gap."
         for name, texts in unknown.items()
     ]
+
+
+def time_cautions(model: Any, horizons: Sequence[float], follow_up: float | None = None) -> Iterator[str]:
+    last = head_of(model).times_[-1]
+    if beyond := [f"{horizon:g}" for horizon in horizons if horizon > last]:
+        yield f"Events ended at {last:g} in training, so survival at {', '.join(beyond)} repeats that at its end."
+    if follow_up is not None and not last / 8 < follow_up < 8 * last:
+        yield f"Follow-up ends at {follow_up:g} here, and events at {last:g} in training. Is the unit the same?"

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from coldbelief.learning.slide_reading import OK
+from coldbelief.learning.slide_reading import OK, UNREADABLE
 
 CURVE = "curve_"
 _CURVE_POINTS = 40
@@ -77,7 +77,7 @@ def blank_table(model: Any, timeline: Timeline) -> pd.DataFrame:
 
 
 def combine(table: pd.DataFrame, members: Sequence[np.ndarray], model: Any, own_threshold: bool = True) -> pd.DataFrame:
-    """A row for each set of positions: the mean of those that are ok, or if none is, of all."""
+    """A row for each set of positions: the mean of those that are ok, or else of all. Unreadable if any is."""
     rows = table.iloc[np.concatenate(members)].reset_index(drop=True)
     owner = np.repeat(np.arange(len(members)), [len(each) for each in members])
     is_ok = rows["status"] == OK if "status" in rows else pd.Series(True, rows.index)
@@ -88,7 +88,10 @@ def combine(table: pd.DataFrame, members: Sequence[np.ndarray], model: Any, own_
         means = class_table(model, means.to_numpy(), own_threshold=own_threshold)
     elif "risk_group" in table:
         means["risk_group"] = _risk_groups(head_of(model), means["risk"].to_numpy())
-    return (means.assign(status=grouped["status"].first()) if "status" in table else means)[table.columns]
+    if "status" in table:
+        is_partial = (rows["status"] == UNREADABLE).groupby(owner).any()
+        means["status"] = grouped["status"].first().mask(is_partial, UNREADABLE)
+    return means[table.columns]
 
 
 def withheld(table: pd.DataFrame) -> pd.DataFrame:

@@ -87,10 +87,11 @@ def pools_tiles(model: Any, data: Dataset, inputs: Inputs) -> bool:
 
 def with_copies_grouped(data: Dataset, inputs: Inputs) -> Dataset:
     """``rows`` gains ``copy``, which is equal for copies. They share a group, unless a given split parts them."""
-    if data.grouped_by or data.independent or not data.holds_images or data.is_survival:
+    if data.grouped_by or data.independent or data.is_survival:
         return data
     prints = inputs.fingerprints
-    rows = data.rows.assign(copy=pd.factorize(inputs.digests)[0] if prints is None else find_copies(prints))
+    equal = np.where(inputs.recognisable, pd.factorize(inputs.digests)[0], -1 - np.arange(len(data.rows)))
+    rows = data.rows.assign(copy=equal if prints is None else find_copies(prints))
     sides = [name for name in ("fold", "split", "block") if name in rows]
     rows["group"] = rows.groupby(["copy", *sides])["path"].transform("first")
     sizes = rows["copy"].value_counts()

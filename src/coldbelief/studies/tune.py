@@ -12,6 +12,7 @@ from coldbelief.data.dataset import Dataset
 from coldbelief.data.splits import Split, train_split, with_validation
 from coldbelief.errors import DivergenceError
 from coldbelief.samplers.names import opened
+from coldbelief.studies.fitting import hash_names
 from coldbelief.studies.holdout import usable
 from coldbelief.studies.predictions import head_inputs, head_of
 from coldbelief.studies.recipe import Recipe
@@ -22,8 +23,10 @@ from coldbelief.studies.trials import Outcome, TrialRunner
 AXES = (Axis("learning_rate", 0.004), Axis("weight_decay", 0.03))
 
 
-def tune(data: Dataset, recipe: Recipe, test_fold: int | None, checkpoint: Path | None = None) -> Found:
-    """For survival, the C-index stands in for accuracy."""
+def tune(
+    data: Dataset, recipe: Recipe, test_fold: int | None, checkpoint: Path | None = None
+) -> tuple[Found, list[int]]:
+    """What was found, and hashes of the groups that chose it. For survival, the C-index stands in for accuracy."""
     study = Study.of(data, recipe)
     split = usable(study, train_split(study.data, test_fold, recipe.seed), recipe.seed)
     split = with_validation(study.data, split, recipe.seed)
@@ -32,7 +35,8 @@ def tune(data: Dataset, recipe: Recipe, test_fold: int | None, checkpoint: Path 
     fingerprint = hashlib.sha256(description.encode(errors="replace") + study.inputs.digests.tobytes()).hexdigest()
     runner = TrialRunner(partial(_score, study, split, checkpoint), fingerprint, checkpoint)
     with opened(recipe.chosen_sampler):
-        return search(AXES, lambda settings, number: (settings, number), runner)
+        found = search(AXES, lambda settings, number: (settings, number), runner)
+    return found, hash_names(study.data.rows["group"][split.used].unique()).tolist()
 
 
 def _score(study: Study, split: Split, checkpoint: Path | None, trial: tuple[Settings, int]) -> Outcome:

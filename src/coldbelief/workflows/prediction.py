@@ -15,7 +15,7 @@ from coldbelief.errors import InputError
 from coldbelief.estimators.loading import MODEL_FILE, load
 from coldbelief.learning.slide_reading import OK, UNREADABLE
 from coldbelief.progress import log
-from coldbelief.studies.needs import covariate_cautions, needs_of, ready_to_predict
+from coldbelief.studies.needs import covariate_cautions, needs_of, ready_to_predict, time_cautions
 from coldbelief.studies.predictions import (
     Timeline,
     blank_table,
@@ -64,6 +64,8 @@ def predict(
     ready_to_predict(model, run, trained_mpp)
     if is_survival(model):
         timeline = Timeline.of(times := head_of(model).times_, np.ones(len(times), bool), horizons)
+        for caution in time_cautions(model, timeline.horizons):
+            log.warning("%s", caution)
     work = out.with_name(f".{out.name}{WORK}")
     with working_in(work, out):
         if hasattr(model, "image_format_"):
@@ -110,9 +112,9 @@ def _predict_pictures(plan: Plan, sources: Sequence[Path], runner: TrialRunner, 
     tables = {"": _named("path", [entry.name for entry in entries], table)}
     if patients := _members([entry.patient for entry in entries]):
         rows = combine(table, list(patients.values()), plan.model).to_dict("records")
-        readable = (table["status"] != UNREADABLE).to_numpy()
-        jobs = (plan.patient_job([entries[row] for row in own[readable[own]]]) for own in patients.values())
-        pooled = {place: job for place, job in enumerate(jobs) if job}
+        is_whole = [row["status"] != UNREADABLE for row in rows]
+        jobs = (plan.patient_job([entries[row] for row in own]) for own in patients.values())
+        pooled = {place: job for place, job in enumerate(jobs) if job and is_whole[place]}
         for place, outcome in zip(pooled, runner.run("Patients", list(pooled.values())), strict=True):
             rows[place] = outcome["rows"][0]
         tables[".patients"] = _named("group", list(patients), as_table(rows))
@@ -163,8 +165,10 @@ def _path(text: str | Path | None) -> Path | None:
 
 def _refuse_to_replace(out: Path, sources: Sequence[Path]) -> None:
     """Only the output of an earlier ``predict`` may be replaced. A run's tables, and annotated ones, end otherwise."""
-    if out.is_dir() or out.suffix.lower() in (".xlsx", ".xls"):
-        raise InputError(f"{out} is a folder or a workbook; --out needs the name of a CSV file.")
+    if out.is_dir() or out.suffix.lower() in ("", ".xlsx", ".xls"):
+        raise InputError(
+            f"{out} is a folder or a workbook, or has no ending; --out needs a name such as predictions.csv."
+        )
     for ending, beginnings in _HEADERS.items():
         path = _beside(out, ending)
         if path.exists() and path.stat().st_size:

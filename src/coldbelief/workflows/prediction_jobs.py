@@ -17,6 +17,7 @@ from coldbelief.learning.slide_reading import NO_TISSUE, OK, UNREADABLE
 from coldbelief.studies.predictions import Timeline, tabulate
 from coldbelief.studies.trials import Outcome
 
+OWN_PICTURE = re.compile(r"\.(heatmap\.(png|geojson)|top\d\.png|hit\d\d\.png)$")
 _RETRIED_IN = 4
 
 
@@ -82,6 +83,7 @@ class SlidesJob(Job):
     stem: Path | None = None
 
     def _run(self, model: Any, timeline: Timeline) -> Outcome:
+        _remove_pictures(self.stem)
         table = tabulate(model, [self.slides], self.covariates, timeline)
         if self.stem and table["status"].iloc[0] != NO_TISSUE:
             from coldbelief.report.heatmaps import draw_heatmaps
@@ -108,6 +110,7 @@ class ScanJob(Job):
         from coldbelief.report.nodules import draw_hit
         from coldbelief.studies.nodules import find_nodules
 
+        _remove_pictures(self.stem)
         points = self.candidates and self.candidates.of(self.scan, only_scan=self.only_scan)
         positive = str(positive_class(model.classes_.tolist(), model.positive))
         found = find_nodules(model, self.scan.read(), positive, points)
@@ -132,6 +135,13 @@ def output_stems(names: Iterable[str]) -> list[str]:
         free = next(each for each in numbered if each.casefold() not in stems)
         stems[free.casefold()] = free
     return list(stems.values())
+
+
+def _remove_pictures(stem: Path | None) -> None:
+    """Those of an earlier prediction would pass for this one's."""
+    for path in stem.parent.glob(f"{stem.name}.*") if stem else ():
+        if stem and OWN_PICTURE.match(path.name, len(stem.name)):
+            path.unlink()
 
 
 def _outcome(table: pd.DataFrame) -> Outcome:

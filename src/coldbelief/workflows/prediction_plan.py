@@ -16,7 +16,7 @@ from coldbelief.errors import InputError
 from coldbelief.learning.slide_reading import require_scale
 from coldbelief.progress import log
 from coldbelief.studies.needs import covariate_cautions, needs_of
-from coldbelief.workflows.prediction_jobs import ImagesJob, Job, ScanJob, SlidesJob, output_stems
+from coldbelief.workflows.prediction_jobs import OWN_PICTURE, ImagesJob, Job, ScanJob, SlidesJob, output_stems
 
 _IMAGES_A_JOB = 256
 
@@ -69,7 +69,8 @@ class Plan:
         while start < len(entries):
             entry, end = entries[start], start + 1
             if entry.scan:
-                yield ScanJob(entry.scan.files, None, entry.scan, self.pictures / stems[start], candidates, only_scan)
+                own = candidates and candidates.for_scan(entry.scan)
+                yield ScanJob(entry.scan.files, None, entry.scan, self.pictures / stems[start], own, only_scan)
             elif entry.is_slide:
                 yield self._slides_job([entry], self.heatmaps and self.heatmaps / stems[start])
             else:
@@ -91,19 +92,25 @@ class Plan:
         needs, image_format = needs_of(self.model), self.model.image_format_
         # Slides come as DICOM files too, and a folder of images may hold a stray volume.
         might_be_tissue = source.suffix.lower() == ".dcm" and image_format.channels == 3
-        if is_scan(source) and (needs.ct or not (might_be_tissue or (source.is_dir() and find_images(source)))):
+        if is_scan(source) and (
+            needs.ct or not (might_be_tissue or (source.is_dir() and find_images(source, quiet=True)))
+        ):
             yield from (Entry(scan.name, scan=scan) for scan in find_scans(source))
+            if source.is_dir() and find_images(source, quiet=True):
+                log.warning("%s holds scans, so its image files were skipped. Name those on their own.", source)
             return
         listing = list_pictures(source, self.columns, needs)
         for caution in covariate_cautions(self.model, listing.covariates):
             log.warning("%s", caution)
-        are_slides = listing.inputs.need_tiles(image_format.native, image_format.microns)
+        are_slides = listing.inputs.need_tiles(image_format)
         files = getattr(listing.inputs.images, "paths", None)
         for index, name in enumerate(listing.names):
+            if source.is_dir() and OWN_PICTURE.search(name):
+                continue
             patient = listing.patients[index] if listing.patients else ""
             if needs.ct and files and is_scan(files[index]):
                 scans = find_scans(files[index]) if files[index].exists() else []
-                yield from (Entry(name if len(scans) == 1 else scan.name, scan=scan) for scan in scans)
+                yield from (Entry(name if len(scans) == 1 else scan.name, patient, scan=scan) for scan in scans)
                 if scans:
                     continue
             yield Entry(name, patient, listing, index, bool(are_slides[index]))

@@ -85,15 +85,15 @@ def read_fitted(run: Path) -> Fitted:
         )
 
 
-def read_tuned(folder: Path, seed: int, test_fold: int | None) -> dict[str, Any]:
-    """The settings that ``tune`` found. On another split, its validation rows would be among the test rows."""
+def read_tuned(folder: Path, seed: int, test_fold: int | None) -> tuple[dict[str, Any], list[int]]:
+    """The settings that ``tune`` found, and the groups that it used. Those must not become test data."""
     try:
         found = json.loads((folder / "metrics.json" if folder.is_dir() else folder).read_bytes())
         settings = {name: float(found["settings"][name]) for name in ("learning_rate", "weight_decay")}
-        split = found["seed"], found["test_fold"]
+        split, groups = (found["seed"], found["test_fold"]), found["groups"]
     except (OSError, ValueError, LookupError, TypeError) as error:
         raise InputError(f"{folder} does not hold the result of coldbelief tune.") from error
     if split[1] != test_fold or (test_fold is None and split[0] != seed):
         wanted = f"--seed {split[0]} and no --test-fold" if split[1] is None else f"--test-fold {split[1]}"
         raise InputError(f"{folder} was tuned on another split, which would leak into the test data. Use {wanted}.")
-    return settings
+    return settings, groups

@@ -34,8 +34,9 @@ def tune(
 ) -> dict[str, Any]:
     """Search the fine-tuning settings on validation data. `train` takes the folder as ``tuned``."""
     with studying(out, recipe) as (work, recipe):
-        found = tuning.tune(read_dataset(Path(data), columns or Columns()), recipe, test_fold, work)
+        found, groups = tuning.tune(read_dataset(Path(data), columns or Columns()), recipe, test_fold, work)
         metrics = {**found._asdict(), "data": Path(data).resolve().name, "seed": recipe.seed, "test_fold": test_fold}
+        metrics["groups"] = groups
         figures = {"search": search_path(found.points, found.settings)}
         write_outputs(Path(out), {}, figures, page.render("tuning.html", m=metrics, figures=figures), metrics)
     return metrics

@@ -27,10 +27,9 @@ def train(
 ) -> dict[str, Any]:
     """Train a model, and test it on groups that it never saw. The same call resumes an interrupted one."""
     with studying(out, recipe) as (work, recipe):
-        if tuned is not None:
-            recipe = replace(recipe, **read_tuned(Path(tuned), recipe.seed, test_fold))
+        settings, spent = ({}, []) if tuned is None else read_tuned(Path(tuned), recipe.seed, test_fold)
         dataset = read_dataset(Path(data), columns or Columns())
-        result, fitted = holdout.train_and_test(dataset, recipe, test_fold, work)
+        result, fitted = holdout.train_and_test(dataset, replace(recipe, **settings), test_fold, work, spent)
         write_result(Path(out), result, fitted)
     return result.metrics
 

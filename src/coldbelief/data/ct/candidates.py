@@ -1,5 +1,6 @@
 """Tables of points in scans, in LUNA16's form: ``seriesuid,coordX,coordY,coordZ``."""
 
+import copy
 import tempfile
 import threading
 import weakref
@@ -38,6 +39,7 @@ class Candidates:
         self.source = source
         self.series = columns.filled(source, table[columns.named_column(source, table, SERIES)])
         self.points = read_numbers(source, table, COORDINATES).to_numpy()
+        self.numbers = np.arange(len(self.points))
         self.rows: dict[str, np.ndarray] = self.series.groupby(self.series, sort=False).indices
 
     def of(self, scan: ScanFile, *, only_scan: bool = False) -> pd.DataFrame:
@@ -56,7 +58,21 @@ class Candidates:
                 f"{self.source} has no candidates for {scan.name}: no seriesuid is the stem of its file, the name "
                 "of its folder or its series UID."
             )
-        return pd.DataFrame(self.points[rows], rows, COORDINATES)
+        return pd.DataFrame(self.points[rows], self.numbers[rows], COORDINATES)
+
+    def for_scan(self, scan: ScanFile) -> "Candidates":
+        """A copy that is small enough to send with each scan. A table of one series is kept whole."""
+        if len(self.rows) == 1:
+            return self
+        own = copy.copy(self)
+        try:
+            names = [name for name in scan.read_aliases() if name in self.rows][:1]
+        except InputError:  # reported when the scan is read
+            names = []
+        chosen = self.rows[names[0]] if names else np.empty(0, int)
+        own.series, own.points, own.numbers = self.series.iloc[chosen], self.points[chosen], chosen
+        own.rows = {name: np.arange(len(chosen)) for name in names}
+        return own
 
     def require_inside(self, scan: ScanFile, rows: np.ndarray) -> None:
         outside = rows[~scan.read_grid().contains(self.points[rows])]
