@@ -324,3 +324,16 @@ def test_classifiers_train_and_predict_on_a_gpu_and_load_without_one(gpu, cli, t
         there, here = (pd.read_csv(path) for path in (tmp_path / name / "predictions.csv", tmp_path / "out.csv"))
         known = here["status"] == "ok"
         np.testing.assert_allclose(here.filter(like="p_")[known], there.filter(like="p_")[known], atol=0.02)
+
+
+def test_repeated_rows_of_measurements_stay_on_one_side(cli, tmp_path, rng):
+    table = pd.DataFrame(rng.normal(size=(40, 8))).add_prefix("f").assign(label=np.arange(40) % 2)
+    pd.concat([table] * 3).to_csv(tmp_path / "t.csv", index=False)
+    assert "in 40 sets" in cli("train", tmp_path / "t.csv", "--out", tmp_path / "run", *CLASSICAL)
+    sides = pd.read_csv(tmp_path / "run/predictions.csv")["split"].to_numpy().reshape(3, 40)
+    assert (sides == sides[0]).all()
+
+
+def test_a_model_file_with_changed_bytes_is_named_as_damaged(run, cli, tissue, tmp_path):
+    (tmp_path / "model").write_bytes((run / "model.safetensors").read_bytes()[:-400] + bytes(400))
+    assert "damaged" in cli("predict", tmp_path / "model", tissue, "--out", tmp_path / "out.csv", status=2)

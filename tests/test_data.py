@@ -15,6 +15,7 @@ from coldbelief.data.images import read_image
 from coldbelief.data.sources import read_dataset
 from coldbelief.errors import InputError
 from coldbelief.learning.images import random_views
+from coldbelief.learning.views import random_views
 
 CLEAN = (
     "path,label,patient,fold,magnification\né/a 1.png,benign,007,0,4x\né/b.png,benign,7,1,10x\né/c.png,cancer,8,1,4x\n"

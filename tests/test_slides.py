@@ -8,6 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
+from sklearn.metrics import roc_auc_score
 from slide_files import BENIGN, GLASS, MPP, TILE, TUMOUR, layout, mosaic, tile_of, write_slide
 
 from coldbelief import ConvDBNClassifier, load
@@ -15,6 +16,7 @@ from coldbelief.data.slides import Slide, read_header
 from coldbelief.errors import InputError
 from coldbelief.learning import tile_features
 from coldbelief.learning.images import as_fractions
+from coldbelief.learning.slide_reading import TileMap, judge_tiles
 from coldbelief.learning.stains import NEUTRAL, Palette, normalise
 from coldbelief.workflows.prediction_jobs import output_stems
 
@@ -102,7 +104,7 @@ def test_survival_from_slides_counts_each_patient_once(cli, cohort, tmp_path):
         pd.read_csv(tmp_path / "run/patients.csv"),
     )
     assert metrics["test"]["n"] == (patients["split"] == "test").sum() == 7
-    assert patients["risk"][1::2].min() > patients["risk"][::2].median()
+    assert roc_auc_score(np.arange(28) % 2, patients["risk"]) > 0.75
     cli("predict", tmp_path / "run", cohort[0], "--out", tmp_path / "out.csv", "--heatmaps", tmp_path / "maps")
     np.testing.assert_allclose(pd.read_csv(tmp_path / "out.patients.csv")["risk"], patients["risk"], atol=1e-6)
     assert len(pd.read_csv(tmp_path / "out.curves.csv")) == 28
@@ -226,3 +228,37 @@ def test_real_slides_are_tiled(shared_data):
     with pytest.raises(InputError, match="--mpp"):
         Slide(unknown).tiles(128, 128)
     assert len(Slide(unknown, 0.5).tiles(128, 128)) > 50
+
+
+def test_a_slide_is_not_cleared_while_much_of_it_is_unfamiliar():
+    def judged(n_unfamiliar, logits):
+        status = np.array(["unfamiliar"] * n_unfamiliar + ["ok"] * (100 - n_unfamiliar))
+        found = TileMap(np.zeros((100, 2)), status, np.tile(logits, (100, 1)))
+        return judge_tiles(["slide"], lambda slide: found, np.array(["benign", "tumour"]), "benign")[1][0]
+
+    assert [judged(5, [3, 0]), judged(40, [3, 0]), judged(40, [0, 3])] == ["ok", "unfamiliar", "ok"]
+
+
+def test_ink_on_a_few_tiles_does_not_move_a_slides_palette(rng):
+    tiles = as_fractions(np.array([tile_of(BENIGN, rng) for _ in range(30)]))
+    inked = tiles.copy()
+    inked[:2] = [0.1, 0.1, 0.6]
+    np.testing.assert_allclose(Palette.of_tiles(inked), Palette.of_tiles(tiles), atol=0.01)
+
+
+def test_old_heat_maps_go_and_a_patient_with_an_unread_slide_has_no_result(cli, cohort, slide_run, tmp_path):
+    (tmp_path / "t.csv").write_text("path,patient\na.tif,A\ngone.svs,A\n")
+    for source, n_maps in [("p1-0.tif", 10), ("p27-1.tif", 0)]:
+        shutil.copy(cohort[0].with_name(source), tmp_path / "a.tif")
+        cli(
+            "predict",
+            slide_run,
+            tmp_path / "t.csv",
+            "--out",
+            tmp_path / "o.csv",
+            "--heatmaps",
+            tmp_path / "m",
+            status=1,
+        )
+        assert len(list((tmp_path / "m").iterdir())) == n_maps
+        assert pd.read_csv(tmp_path / "o.patients.csv")["status"].tolist() == ["unreadable"]

@@ -31,6 +31,7 @@ from coldbelief.learning.views import random_views
 from coldbelief.models import Model
 
 _LARGEST_PATCH = 96
+_EPOCHS = {False: 44, True: 36}
 
 
 class Sweep(NamedTuple):
@@ -63,9 +64,9 @@ class ConvDBNClassifier(StackClassifier):
         for CT, and for any grey images of up to 96 pixels.
     pretrain_updates : int
         Updates of each layer's RBM, each on 512 patches.
-    max_epochs : int
-        Passes of fine-tuning, each over one random view of every image; at least 300 updates in all. A common
-        class is cut to three times the rarest, with other images in each pass.
+    max_epochs : int, optional
+        Passes of fine-tuning, each over one random view of every image: by default 44, or 36 where position is kept.
+        A pass has at least 11 updates. A common class is cut to three times the rarest, with other images each time.
     batch_size, learning_rate, weight_decay
         Of fine-tuning, by AdamW.
     augment : bool
@@ -102,6 +103,7 @@ class ConvDBNClassifier(StackClassifier):
     _parameter_constraints: ClassVar[dict[str, Any]] = {
         **StackClassifier._parameter_constraints,
         "n_filters": ["array-like"],
+        "max_epochs": [Interval(Integral, 0, None, closed="left"), None],
         "image_size": [Interval(Integral, 1, 2048, closed="both"), None],
         "pooling": [StrOptions({"auto", "average", "position"})],
         "pretrain_updates": [Interval(Integral, 1, None, closed="left")],
@@ -122,7 +124,7 @@ class ConvDBNClassifier(StackClassifier):
         image_size: int | None = None,
         pooling: str = "auto",
         pretrain_updates: int = 100,
-        max_epochs: int = 44,
+        max_epochs: int | None = None,
         batch_size: int = 32,
         learning_rate: float = 4e-3,
         weight_decay: float = 0.05,
@@ -294,7 +296,8 @@ class ConvDBNClassifier(StackClassifier):
         return self._first_layer.model, self._first_layer.whitening.apply(patches)
 
     def _finetune(self, scorer: ImageScorer, task: CropTask, seed: int, folder: Checkpoint) -> None:
-        n_updates = self.max_epochs * max(updates_per_epoch(task.n_rows, self.batch_size), 11)
+        n_epochs = _EPOCHS[scorer.network.keeps_position] if self.max_epochs is None else self.max_epochs
+        n_updates = n_epochs * max(updates_per_epoch(task.n_rows, self.batch_size), 11)
         schedule = Schedule(n_updates, self.batch_size, self.learning_rate, self.weight_decay, n_shards=2)
         self.validation_losses_ = finetune(scorer.network, task, schedule, seed, folder.within("fine-tuning"))
         scorer.network.head_bias.data += torch.from_numpy(task.log_priors)

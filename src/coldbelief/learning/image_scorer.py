@@ -29,7 +29,7 @@ _QUIET = 0.03
 # Raw colours count for this share where they are like the training images'. They count alone only if that makes
 # this much more of the validation data right.
 _COLOUR_SHARE = 0.3
-_COLOUR_GAIN, _COLOUR_GAIN_IMAGES = 0.15, 3
+_COLOUR_GAIN, _COLOUR_GAIN_IMAGES = 0.1, 3
 
 
 class ImageScorer(nn.Module):

@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 
 from coldbelief.data.columns import listed
 from coldbelief.data.copies import copies_of
@@ -20,6 +21,8 @@ from coldbelief.studies.predictions import is_survival
 from coldbelief.studies.recipe import Recipe
 from coldbelief.studies.results import Result, assemble, timeline_of
 from coldbelief.studies.study import Study, with_copies_grouped
+
+_CHANCE_COPIES = 0.1
 
 
 def train_and_test(
@@ -67,9 +70,11 @@ def evaluate(data: Dataset, fitted: Fitted, recipe: Recipe) -> Result:
     inputs, timeline = inputs_for_model(data, fitted.model), timeline_of(data, recipe.horizons)
     data = with_copies_grouped(replace(data, rows=data.rows.drop(columns=["fold", "split"], errors="ignore")), inputs)
     seen, groups = np.isin(inputs.digests, fitted.seen), data.rows["group"]
-    if fitted.fingerprints is not None and inputs.fingerprints is not None:
+    # Patches of air or of flat tissue are alike in every patient, so a few of those say nothing about the rest.
+    are_patches = hasattr(fitted.model, "scorer_") and fitted.model.scorer_.network.keeps_position
+    if fitted.fingerprints is not None and not (are_patches and data.grouped_by) and inputs.fingerprints is not None:
         seen |= copies_of(inputs.fingerprints, fitted.fingerprints)
-    seen = groups.isin(groups[seen]).to_numpy()
+    seen |= (pd.Series(seen).groupby(groups).transform("mean") > _CHANCE_COPIES * are_patches).to_numpy()
     facts = data.rows.assign(split=np.where(inputs.empty, "no_tissue", np.where(seen, "seen", "test")))
     result = assemble(
         "Evaluation", data, inputs, fitted.predict(data, inputs, facts, timeline), [fitted], timeline,

@@ -76,7 +76,7 @@ def evaluate(
 
 def demo(out: str | Path) -> dict[str, Any]:
     """The main job on generated tissue, which is left in the run folder to try other commands on."""
-    with studying(out, Recipe(pretrain_updates=50)) as (work, recipe):
+    with studying(out, Recipe(pretrain_updates=30, epochs=16)) as (work, recipe):
         table = write_tissue(Path(out, "generated-tissue"), n_patients=24, per_patient=4, size=96, seed=0)
         result, fitted = holdout.train_and_test(read_dataset(table, Columns()), recipe, checkpoint=work)
         result.metrics["data"] = "generated tissue"
