@@ -14,7 +14,6 @@ from coldbelief.data.dataset import Columns, Dataset
 from coldbelief.data.images import read_image
 from coldbelief.data.sources import read_dataset
 from coldbelief.errors import InputError
-from coldbelief.learning.images import random_views
 from coldbelief.learning.views import random_views
 
 CLEAN = (

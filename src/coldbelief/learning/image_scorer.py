@@ -11,7 +11,7 @@ from torch.nn import functional
 
 from coldbelief.errors import UnusableImageError
 from coldbelief.learning.batches import stream
-from coldbelief.learning.calibration import calibrate
+from coldbelief.learning.calibration import calibrate, calibrated_loss
 from coldbelief.learning.convnet import ConvNet
 from coldbelief.learning.familiarity import Familiarity
 from coldbelief.learning.images import ImageFormat, ImageStore, as_fractions, formatter
@@ -26,10 +26,10 @@ from coldbelief.progress import log, track
 # Before calibration: the head's logits count half, and the readout's least-squares scores are stretched.
 _TEXTURE_BLEND = np.array([0.5, 6.0])
 _QUIET = 0.03
-# Raw colours count for this share where they are like the training images'. They count alone only if that makes
-# this much more of the validation data right.
+# Raw colours count for this share where they are like the training images'. They count alone only if that halves
+# a validation loss of more than this many nats.
 _COLOUR_SHARE = 0.3
-_COLOUR_GAIN, _COLOUR_GAIN_IMAGES = 0.1, 3
+_POOR_LOSS = 0.2
 
 
 class ImageScorer(nn.Module):
@@ -65,11 +65,14 @@ class ImageScorer(nn.Module):
         signatures = self._fit_readouts(images.subset(chosen), labels[chosen], seed)
         scores, held_signatures = self._look_at(held)
         self.familiarity.fit(signatures, held_signatures)
-        needed = max(_COLOUR_GAIN * len(held), _COLOUR_GAIN_IMAGES)
-        if self.colour_readout and (n_wrong := self._count_wrong(scores, held_labels)) >= needed:
+        if (
+            self.colour_readout
+            and len(held)
+            and (loss := calibrated_loss(self.blend @ scores, held_labels)) > _POOR_LOSS
+        ):
             self.colour_share.fill_(1)
             raw = self._look_at(held)[0]
-            if n_wrong - self._count_wrong(raw, held_labels) >= needed:
+            if calibrated_loss(self.blend @ raw, held_labels) < loss / 2:
                 log.warning("These classes differ mainly in colour, so stains are not normalised.")
                 scores = raw
             else:
@@ -143,9 +146,6 @@ class ImageScorer(nn.Module):
         for row, look in enumerate(looks):
             scores[[row]], signatures[[row]] = look
         return scores, signatures
-
-    def _count_wrong(self, scores: np.ndarray, labels: np.ndarray) -> int:
-        return int(((self.blend @ scores).argmax(axis=1) != labels).sum())
 
     def _score(self, images: list[np.ndarray], is_tile: bool = False) -> Arrays:
         fractions = as_fractions(np.stack(images))
