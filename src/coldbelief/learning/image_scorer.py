@@ -11,7 +11,7 @@ from torch.nn import functional
 
 from coldbelief.errors import UnusableImageError
 from coldbelief.learning.batches import stream
-from coldbelief.learning.calibration import calibrate, calibrated_loss
+from coldbelief.learning.calibration import calibrate
 from coldbelief.learning.convnet import ConvNet
 from coldbelief.learning.familiarity import Familiarity
 from coldbelief.learning.images import ImageFormat, ImageStore, as_fractions, formatter
@@ -65,14 +65,10 @@ class ImageScorer(nn.Module):
         signatures = self._fit_readouts(images.subset(chosen), labels[chosen], seed)
         scores, held_signatures = self._look_at(held)
         self.familiarity.fit(signatures, held_signatures)
-        if (
-            self.colour_readout
-            and len(held)
-            and (loss := calibrated_loss(self.blend @ scores, held_labels)) > _POOR_LOSS
-        ):
+        if self.colour_readout and len(held) and (loss := self._loss(scores, held_labels)) > _POOR_LOSS:
             self.colour_share.fill_(1)
             raw = self._look_at(held)[0]
-            if calibrated_loss(self.blend @ raw, held_labels) < loss / 2:
+            if self._loss(raw, held_labels) < loss / 2:
                 log.warning("These classes differ mainly in colour, so stains are not normalised.")
                 scores = raw
             else:
@@ -146,6 +142,9 @@ class ImageScorer(nn.Module):
         for row, look in enumerate(looks):
             scores[[row]], signatures[[row]] = look
         return scores, signatures
+
+    def _loss(self, scores: np.ndarray, labels: np.ndarray) -> float:
+        return float(functional.cross_entropy(torch.from_numpy(self.blend @ scores), torch.from_numpy(labels).long()))
 
     def _score(self, images: list[np.ndarray], is_tile: bool = False) -> Arrays:
         fractions = as_fractions(np.stack(images))
