@@ -5,6 +5,7 @@ no shift here does. An image that gets no diagnosis counts as wrong. Photographs
 """
 
 import sys
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -18,6 +19,7 @@ from sklearn.datasets import load_sample_images
 from coldbelief import load
 from coldbelief.data.images import read_image
 
+warnings.filterwarnings("ignore", "Conversion from CIE-LAB")
 data, rng = Path(sys.argv[1]), np.random.default_rng(0)
 OTHER_LABORATORY = rgb2lab(read_image(data / "image-encodings" / "tcga-lung-rgba.png")).reshape(-1, 3)
 
