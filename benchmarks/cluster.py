@@ -22,7 +22,7 @@ if __name__ == "__main__":
             # The first, short run lets the workers import their libraries.
             for name, recipe in {
                 "first": workflows.Recipe(pretrain_updates=1, epochs=0),
-                "timed": workflows.Recipe(pretrain_updates=40, epochs=16),
+                "timed": workflows.Recipe(pretrain_updates=20, epochs=12),
             }.items():
                 out = folder / f"{name}{n_workers}"
                 seconds[n_workers] = timed(
