@@ -24,7 +24,7 @@ from coldbelief.learning.filters import random_patches
 from coldbelief.learning.finetune import Schedule, finetune
 from coldbelief.learning.image_scorer import ImageScorer
 from coldbelief.learning.images import ImageFormat, ImageStore
-from coldbelief.learning.slide_reading import TileMap, is_slide, judge_tiles, parts_of
+from coldbelief.learning.slide_reading import TileMap, holds_slides, judge_tiles
 from coldbelief.learning.threads import reproducible_threads
 from coldbelief.learning.thresholds import choose_threshold
 from coldbelief.learning.views import random_views
@@ -217,7 +217,7 @@ class ConvDBNClassifier(StackClassifier):
         """
         check_is_fitted(self)
         X = _one_by_one(X)
-        if isinstance(X, list) and X and is_slide(parts_of(X[0])[0]):
+        if isinstance(X, list) and holds_slides(X):
             return judge_tiles(X, self.map_tiles, self.classes_, self.background_)
         logits, status = self.scorer_.score_images(X)
         return softmax(logits, axis=1), status

@@ -27,6 +27,7 @@ from coldbelief.learning.images import ImageFormat, ImageStore, as_fractions, fo
 from coldbelief.learning.slide_reading import (
     OK,
     TileMap,
+    holds_slides,
     is_slide,
     judge_tiles,
     open_tiles,
@@ -181,7 +182,7 @@ class TileDBN(Stack):
     def assess(self, X: Any) -> tuple[np.ndarray, np.ndarray]:
         """For a classifier: as `ConvDBNClassifier.assess`."""
         check_is_fitted(self)
-        if not self.takes_bags_ and len(X) and is_slide(parts_of(X[0])[0]):
+        if not self.takes_bags_ and holds_slides(X):
             return judge_tiles(X, self.map_tiles, self.classes_, self.background_)
         inputs, tissue, status = self.prepare(X)
         probabilities = np.full((len(status), len(self.classes_)), np.nan)
@@ -239,7 +240,7 @@ class TileDBN(Stack):
     def format_for(self, X: Any) -> ImageFormat:
         """What training on these cases brings their tiles or images to."""
         size = load_encoder(self._encoder_name).size if self.encoder else self.image_size
-        if is_slide(parts_of(X[0])[0]):
+        if holds_slides(X):
             return ImageFormat(size or _TILE_PIXELS, 3, microns=float(self.tile_microns))
         images = getattr(X, "images", X)
         if isinstance(images, ImageStore) and size in (None, images.format.size):
@@ -279,7 +280,7 @@ class TileDBN(Stack):
 
     def _sample(self, X: Any, image_format: ImageFormat, seed: int) -> Iterator[list[np.ndarray]]:
         """Some formatted tiles of each of some slides, or some images, one to a list."""
-        rng, are_slides = stream(seed, "sample"), is_slide(parts_of(X[0])[0])
+        rng, are_slides = stream(seed, "sample"), holds_slides(X)
         formatted = formatter(X, image_format)
         chosen = rng.permutation(len(X))[: _SAMPLED_PARTS if are_slides or self.encoder else _SAMPLED_IMAGES].tolist()
         for case in track("Sampling tissue", chosen, len(chosen)):

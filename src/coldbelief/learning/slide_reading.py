@@ -38,6 +38,11 @@ def parts_of(case: Any) -> Sequence[Any]:
     return case if isinstance(case, list) else [case]
 
 
+def holds_slides(cases: Any) -> bool:
+    """Cases are all of one kind, so the first decides."""
+    return len(cases) > 0 and is_slide(parts_of(cases[0])[0])
+
+
 def require_scale(image_format: ImageFormat, name: str) -> None:
     if image_format.microns is None:
         raise InputError(

@@ -15,7 +15,7 @@ from coldbelief.learning.convnet import ConvNet
 from coldbelief.learning.encoders import load_encoder
 from coldbelief.learning.images import ImageFormat, as_fractions, formatter
 from coldbelief.learning.readout import texture_sizes, texture_statistics
-from coldbelief.learning.slide_reading import describe_tiles, glances, is_slide, open_tiles, parts_of
+from coldbelief.learning.slide_reading import describe_tiles, glances, holds_slides, open_tiles, parts_of
 from coldbelief.learning.stains import TYPICAL, Palette
 from coldbelief.learning.threads import parallel_map, reproducible_threads
 from coldbelief.learning.tile_cache import Arrays, cached, digest_of, read_entry
@@ -95,9 +95,7 @@ class Extractor:
     source: EncoderSource | FilterSource
 
     def entries(self, cases: Sequence[Any]) -> list[Path]:
-        if not len(cases):
-            return []
-        if is_slide(parts_of(cases[0])[0]):
+        if holds_slides(cases):
             slides = list(dict.fromkeys(slide for case in cases for slide in parts_of(case)))
             for _ in spread("Slides", self.slide_entry, slides):
                 pass  # another machine's path may mean nothing here, so the entries are looked up again
