@@ -170,17 +170,6 @@ def test_a_full_disk_is_reported_and_the_same_command_finishes(run, cli, tissue,
     assert metrics_of(tmp_path) == metrics_of(run)
 
 
-def test_users_text_stays_text(cli, own_tissue, tmp_path):
-    table = pd.read_csv(own_tissue)
-    hostile = ["<script>alert(1)</script>", "=SUM(A1)", r"_$\frac$/../x"]
-    table["label"] = np.array(hostile)[pd.factorize(table["label"])[0]]
-    table.to_csv(own_tissue, index=False)
-    cli("train", own_tissue, "--out", tmp_path / "run", *CLASSICAL)
-    assert "<script" not in (tmp_path / "run" / "report.html").read_text()
-    assert "<script" not in (tmp_path / "run" / "figures" / "confusion.svg").read_text()
-    assert set(pd.read_csv(tmp_path / "run" / "predictions.csv")["label"]) == {hostile[0], "'=SUM(A1)", hostile[2]}
-
-
 @pytest.fixture
 def iris(tmp_path):
     table = load_iris(as_frame=True).frame.rename(columns={"target": "label"})

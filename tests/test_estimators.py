@@ -123,6 +123,16 @@ def test_an_interrupted_fit_resumes_to_the_same_model(kind, stage, tmp_path, mon
         model.fit(X[::-1], y, checkpoint=tmp_path)
 
 
+def test_a_fit_at_another_rate_goes_on_from_the_same_pretraining(tmp_path):
+    model, heard = DBNClassifier((8,), pretrain_updates=6, max_epochs=2, random_state=0), []
+    X, y = DIGITS[:99], LABELS[:99]
+    first = model.fit(X, y, checkpoint=tmp_path).predict_proba(X)
+    expected = model.set_params(learning_rate=0.001).fit(X, y).predict_proba(X)
+    with listening(lambda task, done, total: heard.append(task) if done < total else None):
+        np.testing.assert_array_equal(model.fit(X, y, checkpoint=tmp_path).predict_proba(X), expected)
+    assert set(heard) == {"Fine-tuning"} and not np.allclose(first, expected)
+
+
 def test_fine_tuning_stops_early_and_keeps_the_best(rng):
     X, y = rng.random((200, 20)), rng.integers(2, size=200)
     model = DBNClassifier((32,), sampler="none", random_state=0).fit(X, y, X_val=X, y_val=1 - y)

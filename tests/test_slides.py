@@ -11,12 +11,12 @@ from PIL import Image
 from sklearn.metrics import roc_auc_score
 from slide_files import BENIGN, GLASS, MPP, TILE, TUMOUR, layout, mosaic, tile_of, write_slide
 
-from coldbelief import ConvDBNClassifier, load
+from coldbelief import ConvDBNClassifier, DBNClassifier, load
 from coldbelief.data.slides import Slide, read_header
 from coldbelief.errors import InputError
 from coldbelief.learning import tile_features
 from coldbelief.learning.images import as_fractions
-from coldbelief.learning.slide_reading import TileMap, judge_tiles
+from coldbelief.learning.slide_reading import TileMap, judge_tiles, open_tiles
 from coldbelief.learning.stains import NEUTRAL, Palette, normalise
 from coldbelief.workflows.prediction_jobs import output_stems
 
@@ -81,6 +81,22 @@ def test_patients_labels_alone_find_a_small_tumour(cli, cohort, slide_run, tmp_p
         heat = read_heat(tmp_path / "maps" / name.replace(".tif", ".heatmap.geojson"))
         hits += [cohort[1][name][y // TILE, x // TILE] == TUMOUR for x, y in sorted(heat, key=heat.get)[-3:]]
     assert np.mean(hits) > 0.85
+
+
+def test_slides_without_labels_join_pretraining(cli, cohort, tmp_path, monkeypatch):
+    opened, counts, fit = set(), [], DBNClassifier.fit
+    sampled = "coldbelief.estimators.tiles.open_tiles"
+    monkeypatch.setattr(sampled, lambda slide, form: opened.add(slide.path) or open_tiles(slide, form))
+
+    def counting(self, X, *arguments, **keywords):
+        counts.append((len(X), len(keywords["X_unlabelled"])))
+        return fit(self, X, *arguments, **keywords)
+
+    monkeypatch.setattr(DBNClassifier, "fit", counting)
+    cli("train", cohort[0], "--out", tmp_path, *QUICK, "--labelled-groups", 3, "--epochs", 1)
+    split = pd.read_csv(tmp_path / "predictions.csv", index_col="path")["split"]
+    assert counts == [(4, (split == "unlabelled").sum())]
+    assert set(split[[path.name for path in opened]]) == {"train", "unlabelled"}
 
 
 def test_features_are_cached_by_content_and_a_damaged_entry_is_made_again(cohort, slide_run, tmp_path, monkeypatch):

@@ -90,8 +90,9 @@ def test_the_baselines_are_strong_and_hold_only_arrays(model, cohort):
     X, _, risk = (each[600:] for each in cohort)
     assert np.corrcoef(baselines["ridge_cox"].risk(model, X), risk)[0, 1] > 0.93
     assert np.abs(baselines["ridge_cox"].survival(model, X, [1])[:, 0] - np.exp(-np.exp(risk))).mean() < 0.06
-    table = model.encode_covariates(cohort[0][:600]).assign(time=cohort[1][:600, 0], event=cohort[1][:600, 1])
-    plain = CoxPHFitter().fit(table, "time", "event").predict_log_partial_hazard(model.encode_covariates(X))
+    encoded = pd.get_dummies(cohort[0][CLINICAL].fillna({"age": 65, "stage": "II"}), drop_first=True, dtype=float)
+    table = encoded[:600].assign(time=cohort[1][:600, 0], event=cohort[1][:600, 1])
+    plain = CoxPHFitter().fit(table, "time", "event").predict_log_partial_hazard(encoded[600:])
     assert np.corrcoef(baselines["clinical_only"].risk(model, X), plain)[0, 1] > 0.99
     assert all(isinstance(field, np.ndarray) for each in baselines.values() for field in astuple(each))
 

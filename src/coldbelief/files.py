@@ -1,5 +1,6 @@
 """Where files are cached, and how they are written: either whole or not at all."""
 
+import glob
 import os
 import uuid
 from pathlib import Path
@@ -22,4 +23,10 @@ def write_atomically(path: Path, content: bytes | str) -> None:
             os.fsync(file.fileno())
         partial.replace(path)
     finally:
+        partial.unlink(missing_ok=True)
+
+
+def remove_leftovers(path: Path) -> None:
+    """Of writes to ``path`` that were killed. Only for a caller that knows that nobody is writing it."""
+    for partial in path.parent.glob(f".{glob.escape(path.name)}.*.partial"):
         partial.unlink(missing_ok=True)

@@ -1,5 +1,6 @@
 """Images in ``.npz`` files, read one at a time."""
 
+import errno
 import shutil
 import tempfile
 import threading
@@ -33,6 +34,8 @@ def _archive(path: Path) -> Iterator[zipfile.ZipFile]:
     except InputError:
         raise
     except (OSError, ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
+        if getattr(error, "errno", None) == errno.ENOSPC:  # while unpacking, which is no fault of the file's
+            raise
         raise InputError(f"{path} cannot be read as an .npz file: {error}.") from error
 
 

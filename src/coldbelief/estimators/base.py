@@ -4,7 +4,7 @@ import hashlib
 import json
 from abc import ABC, abstractmethod
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import torch
@@ -22,6 +22,8 @@ FORMAT_VERSION = 1
 
 class Estimator(BaseEstimator, ABC):
     random_state: Any
+    # Settings that pre-training does not depend on. Fits that differ only in these may share a checkpoint folder.
+    _LATER_SETTINGS: ClassVar[tuple[str, ...]] = ()
 
     def save(self, path: str | Path) -> None:
         """Write one safetensors file, from which `coldbelief.load` restores the fitted estimator."""
@@ -72,7 +74,8 @@ class Estimator(BaseEstimator, ABC):
         seed = int(check_random_state(self.random_state).randint(2**31 - 1))
         if folder is None:
             return seed, Checkpoint()
-        digest = hashlib.sha256(json.dumps([__version__, self._settings()], default=_plain).encode())
+        settings = {name: value for name, value in self._settings().items() if name not in self._LATER_SETTINGS}
+        digest = hashlib.sha256(json.dumps([__version__, settings], default=_plain).encode())
         for array in data:
             digest.update(repr(np.shape(array)).encode())
             digest.update(np.ascontiguousarray(array).data)

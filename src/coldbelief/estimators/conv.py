@@ -15,7 +15,7 @@ from torch import Tensor
 
 from coldbelief.errors import InputError
 from coldbelief.estimators.conv_stack import MAX_FILTERS, N_FILTERS, layer_shapes, pretrain_stack
-from coldbelief.estimators.stack import StackClassifier
+from coldbelief.estimators.stack import StackClassifier, check_sizes
 from coldbelief.labels import background_class, positive_class
 from coldbelief.learning.batches import stream, updates_per_epoch
 from coldbelief.learning.checkpoint import Checkpoint, Tensors
@@ -273,7 +273,7 @@ class ConvDBNClassifier(StackClassifier):
         return self._shapes(self._format_for(X))
 
     def _shapes(self, image_format: ImageFormat) -> list[Model]:
-        self._check_sizes("n_filters", MAX_FILTERS)
+        check_sizes("n_filters", self.n_filters, MAX_FILTERS)
         return layer_shapes(self._scorer(image_format, stained=False).network)
 
     def _format_for(self, X: Any) -> ImageFormat:
@@ -299,7 +299,7 @@ class ConvDBNClassifier(StackClassifier):
         n_epochs = _EPOCHS[scorer.network.keeps_position] if self.max_epochs is None else self.max_epochs
         n_updates = n_epochs * max(updates_per_epoch(task.n_rows, self.batch_size), 11)
         schedule = Schedule(n_updates, self.batch_size, self.learning_rate, self.weight_decay, n_shards=2)
-        self.validation_losses_ = finetune(scorer.network, task, schedule, seed, folder.within("fine-tuning"))
+        self.validation_losses_ = finetune(scorer.network, task, schedule, seed, self._later_checkpoint(folder))
         scorer.network.head_bias.data += torch.from_numpy(task.log_priors)
 
     def _export(self) -> tuple[Tensors, dict[str, Any]]:
@@ -313,7 +313,7 @@ class ConvDBNClassifier(StackClassifier):
 
     def _restore(self, tensors: Tensors, fitted: dict[str, Any]) -> None:
         self._restore_shared(fitted)
-        self._check_sizes("n_filters", MAX_FILTERS)
+        check_sizes("n_filters", self.n_filters, MAX_FILTERS)
         self.threshold_ = fitted["threshold"]
         self.pretrained_filters_ = tensors.pop("pretrained_filters").numpy()
         self.scorer_ = self._scorer(ImageFormat(**fitted["image_format"]), fitted["stained"])

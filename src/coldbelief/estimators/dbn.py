@@ -161,7 +161,7 @@ class DBNClassifier(StackClassifier, DenseStack):
                 self._examples(X), labels, self._examples(held), held_labels, self._dropout(), _SMOOTHING * few
             )
             self.validation_losses_ = finetune(
-                self.network_, task, self._schedule(X), seed, folder.within("fine-tuning")
+                self.network_, task, self._schedule(X), seed, self._later_checkpoint(folder)
             )
             self.linear_ = self._fit_linear(X, labels, groups, seed) if few else None
             blend = calibrate(self._scores(held), held_labels, _DEFAULT_BLEND if few else np.ones(1))

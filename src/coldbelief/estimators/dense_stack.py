@@ -13,7 +13,7 @@ from torch import Tensor
 
 from coldbelief.errors import InputError
 from coldbelief.estimators.rbm import MAX_WEIGHTS, RBM
-from coldbelief.estimators.stack import Stack, describe_layer
+from coldbelief.estimators.stack import Stack, check_sizes, describe_layer
 from coldbelief.learning.bags import Bags, Examples
 from coldbelief.learning.batches import derive_seed, updates_per_epoch
 from coldbelief.learning.checkpoint import Checkpoint, Tensors, nest, unnest
@@ -22,6 +22,7 @@ from coldbelief.learning.rows import NUMBERS, ArrayRows, as_table, holds_probabi
 from coldbelief.models import BinaryRBM, GaussianRBM, RestrictedModel
 from coldbelief.samplers import Annealer
 
+MAX_UNITS = 65_536
 _WIDE = 100
 _FEWEST_UPDATES = 300
 
@@ -63,7 +64,7 @@ class DenseStack(Stack):
 
     def _layer_shapes(self, X: Any, gaussian: bool = False) -> list[RestrictedModel]:
         """A blank RBM of each layer's kind and size."""
-        self._check_sizes("hidden_layer_sizes", 65_536)
+        check_sizes("hidden_layer_sizes", self.hidden_layer_sizes, MAX_UNITS)
         sizes = list(pairwise([X.shape[1], *map(int, self.hidden_layer_sizes)]))
         if sum(below * above for below, above in sizes) > MAX_WEIGHTS:
             raise InputError(f"These layers on {X.shape[1]} features are over the limit of {MAX_WEIGHTS:,} weights.")

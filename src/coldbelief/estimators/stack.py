@@ -16,6 +16,7 @@ from sklearn.utils.multiclass import check_classification_targets
 from coldbelief.errors import InputError, TooLargeError
 from coldbelief.estimators.base import Estimator
 from coldbelief.grouping import deal
+from coldbelief.learning.checkpoint import Checkpoint
 from coldbelief.learning.pretrain import History
 from coldbelief.models import Model
 from coldbelief.samplers import Annealer, Sampler
@@ -31,14 +32,13 @@ class Stack(Estimator):
         "random_state": ["random_state"],
     }
 
+    _LATER_SETTINGS: ClassVar[tuple[str, ...]] = ("learning_rate", "weight_decay")
     sampler: Any
     pretraining_: list[dict[str, Any]]
     validation_losses_: list[float]
 
-    def _check_sizes(self, name: str, most: int) -> None:
-        sizes = getattr(self, name)
-        if not 0 < len(sizes) <= 32 or not all(isinstance(size, Integral) and 0 < int(size) <= most for size in sizes):
-            raise InputError(f"{name} needs 1 to 32 whole numbers from 1 to {most:,}, not {sizes}.")
+    def _later_checkpoint(self, folder: Checkpoint, name: str = "fine-tuning") -> Checkpoint:
+        return folder.within("-".join([name, *(str(getattr(self, each)) for each in self._LATER_SETTINGS)]))
 
     @staticmethod
     def _group_codes(groups: Any) -> np.ndarray:
@@ -146,3 +146,8 @@ def describe_layer(sampler: Sampler, model: Model, history: History) -> dict[str
             "longest_chain": int(layout.lengths.max()),
         }
     return record
+
+
+def check_sizes(name: str, sizes: Sequence[int], most: int) -> None:
+    if not 0 < len(sizes) <= 32 or not all(isinstance(size, Integral) and 0 < int(size) <= most for size in sizes):
+        raise InputError(f"{name} needs 1 to 32 whole numbers from 1 to {most:,}, not {sizes}.")

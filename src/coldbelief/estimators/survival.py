@@ -171,11 +171,6 @@ class DBNSurvival(DenseStack):
         parts = np.array_split(tiles, -(-len(tiles) // _TILES_AT_ONCE))
         return np.concatenate([self._feature_part(part) for part in parts])[:, None]
 
-    def encode_covariates(self, X: Any) -> pd.DataFrame:
-        """The covariates as numbers without gaps, for a regression that adjusts for them."""
-        table = self._split(X)[1]
-        return self.covariates_.readable(table)
-
     def __sklearn_is_fitted__(self) -> bool:
         return hasattr(self, "baseline_hazard_")
 
@@ -232,7 +227,7 @@ class DBNSurvival(DenseStack):
         n_updates = self.max_epochs * max(updates_per_epoch(len(ranked), batch_size), 10)
         task = CoxTask(self._examples(inputs), outcomes, folds, self._usual_dropout())
         schedule = Schedule(n_updates, batch_size, rate, self.weight_decay)
-        self.validation_losses_ = finetune(self.network_, task, schedule, seed, folder.within("fine-tuning"))
+        self.validation_losses_ = finetune(self.network_, task, schedule, seed, self._later_checkpoint(folder))
         self.linear_ = linear_members(ranked, folds, outcomes)
         return self._members(features, ranked)
 

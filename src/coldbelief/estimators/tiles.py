@@ -14,7 +14,7 @@ from sklearn.utils.validation import check_is_fitted
 from coldbelief.errors import InputError
 from coldbelief.estimators.conv_stack import MAX_FILTERS, N_FILTERS, layer_shapes, pretrain_stack
 from coldbelief.estimators.dense_stack import DenseStack
-from coldbelief.estimators.stack import Stack
+from coldbelief.estimators.stack import Stack, check_sizes
 from coldbelief.labels import background_class
 from coldbelief.learning.bags import Bags, sample_of
 from coldbelief.learning.batches import stream
@@ -23,7 +23,7 @@ from coldbelief.learning.convnet import ConvNet
 from coldbelief.learning.crop_task import Viewer
 from coldbelief.learning.encoders import load_encoder
 from coldbelief.learning.familiarity import Familiarity
-from coldbelief.learning.images import ImageFormat, ImageStore, as_fractions, formatter
+from coldbelief.learning.images import ImageFormat, ImageStore, formatter
 from coldbelief.learning.slide_reading import (
     OK,
     TileMap,
@@ -36,7 +36,6 @@ from coldbelief.learning.slide_reading import (
     statuses,
     tile_statuses,
 )
-from coldbelief.learning.stains import Palette
 from coldbelief.learning.threads import reproducible_threads
 from coldbelief.learning.tile_cache import read_entry
 from coldbelief.learning.tile_features import EncoderSource, Extractor, FilterSource, StoredBags, TileReader
@@ -98,6 +97,7 @@ class TileDBN(Stack):
         "random_state": ["random_state"],
     }
 
+    _LATER_SETTINGS = ("head",)
     _extractor: Extractor
 
     def __init__(
@@ -134,12 +134,13 @@ class TileDBN(Stack):
         covariates: Any = None,
         X_val: Any = None,
         y_val: Any = None,
+        X_unlabelled: Any = None,
         positive: Any = None,
         checkpoint: str | Path | None = None,
     ) -> Self:
         """``covariates`` is a data frame with a row for each case, for a survival head that names its columns.
 
-        ``positive`` is as for `ConvDBNClassifier`, and the other arguments as for the head's ``fit``.
+        ``positive`` and ``X_unlabelled`` are as for `ConvDBNClassifier`, and the rest as for the head's ``fit``.
         """
         self._validate_params()
         self._forget()
@@ -148,15 +149,17 @@ class TileDBN(Stack):
         seed, _ = self._seed_and_checkpoint(checkpoint)
         head = clone(self.head)
         head.set_params(random_state=seed if head.random_state is None else head.random_state)
-        self.takes_bags_ = not is_classifier(head) or isinstance(X[0], list) or is_slide(X[0])
+        takes_bags = not is_classifier(head) or isinstance(X[0], list) or is_slide(X[0])
+        unlabelled = [] if X_unlabelled is None else X_unlabelled
         with reproducible_threads():
-            self._fit_extractor(X, seed, Path(checkpoint, "filters") if checkpoint else None)
+            self._fit_extractor(X, unlabelled, takes_bags, seed, Path(checkpoint, "filters") if checkpoint else None)
         inputs, held = self._training_inputs(X, covariates), X_val is not None and self._training_inputs(X_val, None)
         more: dict[str, Any] = {"checkpoint": checkpoint and Path(checkpoint, "head")}
         if is_classifier(head):
             self.background_ = background_class(np.unique(y).tolist(), positive)
             more |= {"background": self.background_} if self.takes_bags_ else {}
             more |= {} if held is False else {"X_val": held, "y_val": y_val}
+            more |= {"X_unlabelled": self._training_inputs(unlabelled, None)} if len(unlabelled) else {}
         head.fit(inputs, y, groups, **more)
         if held is False:
             apart = self._group_codes(np.arange(len(inputs)) if groups is None else groups) % 5 == 4
@@ -217,6 +220,10 @@ class TileDBN(Stack):
         return self.head_.classes_
 
     @property
+    def takes_bags_(self) -> bool:
+        return self._extractor.reader.by_slide
+
+    @property
     def n_embedding_(self) -> int:
         """How many of the features are an encoder's usual embedding; without an encoder, all of them."""
         source = self._extractor.source
@@ -253,24 +260,22 @@ class TileDBN(Stack):
         folder = Path(str(self.encoder))
         return str(folder.resolve() if folder.is_dir() else self.encoder)
 
-    def _fit_extractor(self, X: Any, seed: int, checkpoint: Path | None) -> None:
+    def _fit_extractor(self, X: Any, unlabelled: Any, takes_bags: bool, seed: int, checkpoint: Path | None) -> None:
         image_format = self.format_for(X)
-        owners = list(self._sample(X, image_format, seed))
+        owners = [own for cases in (X, unlabelled) for own in self._sample(cases, image_format, seed)]
         images = ImageStore(
             [image for own in owners for image in own], ImageFormat(image_format.size, image_format.channels)
         )
-        reader, self._filter_records = TileReader(image_format, images.is_stained(self.stain), self.takes_bags_), []
+        reader, self._filter_records = TileReader(image_format, images.is_stained(self.stain), takes_bags), []
         if self.encoder:
             encoder = load_encoder(self._encoder_name)
             source = EncoderSource(self._encoder_name, encoder.digest, encoder.n_features, encoder.n_embedding)
             self._extractor = Extractor(reader, source)
             return
-        self._check_sizes("n_filters", MAX_FILTERS)
+        check_sizes("n_filters", self.n_filters, MAX_FILTERS)
         network, normalised = ConvNet(image_format, self.n_filters, 1), []
         for own in owners:
-            palette = (
-                Palette.of_tiles(as_fractions(np.stack(own)[:, ::4, ::4])) if reader.stained and len(own) > 1 else None
-            )
+            palette = reader.palette(own) if len(own) > 1 else None
             normalised += [reader.colours(image, palette) for image in own]
         _, folder = self._seed_and_checkpoint(checkpoint, images.digests)
         with self._layer_samplers("auto", layer_shapes(network), self.pretrain_updates) as samplers:
@@ -326,14 +331,13 @@ class TileDBN(Stack):
         if fitted["encoder"]:
             self._extractor = Extractor(reader, EncoderSource(**fitted["encoder"]))
         else:
-            self._check_sizes("n_filters", MAX_FILTERS)
+            check_sizes("n_filters", self.n_filters, MAX_FILTERS)
             network = ConvNet(reader.format, self.n_filters, 1)
             network.load_state_dict(unnest(tensors, "filters"))
             self._extractor = Extractor(reader, FilterSource(network))
         self.familiarity_ = Familiarity(len(tensors["familiarity/mean"]))
         self.familiarity_.load_state_dict(unnest(tensors, "familiarity"))
-        self.takes_bags_, self.background_ = reader.by_slide, fitted["background"]
-        self._filter_records = fitted["pretraining"]
+        self.background_, self._filter_records = fitted["background"], fitted["pretraining"]
         self.head_ = clone(self.head)._revive(unnest(tensors, "head"), fitted["head"])
 
 

@@ -32,12 +32,9 @@ class _Number:
         low, median, high = np.percentile(known, [0, 50, 100]) if len(known) else np.zeros(3)
         return cls(name, low, median, high, float(known.std()) if high > low else 1.0)
 
-    def readable(self, column: pd.Series) -> dict[str, np.ndarray]:
-        values = _numbers(self.name, column).fillna(self.median).clip(self.low, self.high).to_numpy()
-        return {self.name: (values - self.median) / self.spread} if self.high > self.low else {}
-
     def penalised(self, column: pd.Series) -> list[tuple[np.ndarray, float]]:
-        return [(values, _NUMBER_PENALTY) for values in self.readable(column).values()]
+        values = _numbers(self.name, column).fillna(self.median).clip(self.low, self.high).to_numpy()
+        return [((values - self.median) / self.spread, _NUMBER_PENALTY)] if self.high > self.low else []
 
 
 @dataclass(frozen=True)
@@ -64,11 +61,6 @@ class _Category:
             return ridge_evidence(design, outcomes, penalty)
 
         return max(tight, replace(tight, penalty=_LEVEL_PENALTIES[1]), key=evidence)
-
-    def readable(self, column: pd.Series) -> dict[str, np.ndarray]:
-        indicators = zip(self.levels, self._indicators(column).T, strict=True)
-        commonest = self.levels[np.argmax(self.shares)] if self.levels else None
-        return {f"{self.name}={level}": values for level, values in indicators if level != commonest}
 
     def penalised(self, column: pd.Series) -> list[tuple[np.ndarray, float]]:
         """Stages and grades sort into their order, so levels also share a trend along it."""
@@ -103,11 +95,6 @@ class Covariates:
             return _Number.fit(name, column) if is_number else _Category.fit(name, column, outcomes)
 
         return cls([fit(name, _column(table, name)) for name in names])
-
-    def readable(self, table: pd.DataFrame) -> pd.DataFrame:
-        """Columns of full rank for any regression: each category leaves out its commonest level."""
-        parts = (each.readable(_column(table, each.name)) for each in self.columns)
-        return pd.DataFrame({name: values for part in parts for name, values in part.items()}, index=table.index)
 
     def design(self, table: pd.DataFrame) -> tuple[np.ndarray, np.ndarray]:
         """Columns for a ridge regression, and the penalty that suits each."""

@@ -1,7 +1,7 @@
 """Slides and images as bags of tile features, from pre-trained filters or from an encoder."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
@@ -72,15 +72,11 @@ class TileReader:
     stained: bool
     by_slide: bool
 
-    def palette(self, tiles: Any) -> Palette | None:
-        if not (self.stained and self.by_slide and len(tiles)):
+    def palette(self, sample: Iterable[np.ndarray]) -> Palette | None:
+        """Of a slide, from some of its formatted tiles. They are not asked for unless it is needed."""
+        if not (self.stained and self.by_slide):
             return None
-        chosen = np.unique(np.linspace(0, len(tiles) - 1, _PALETTE_TILES).astype(int)).tolist()
-        sample = parallel_map(lambda index: self.format.apply(tiles[index], index)[::4, ::4], chosen)
-        palette = Palette.of_tiles(as_fractions(np.stack(list(sample))))
-        if palette.is_degenerate:
-            log.warning("%s has too little contrast to normalise its stains; it is left as it is.", tiles.slide.path)
-        return palette
+        return Palette.of_tiles(as_fractions(np.stack([pixels[::4, ::4] for pixels in sample])))
 
     def colours(self, pixels: np.ndarray, palette: Palette | None) -> np.ndarray:
         fractions = as_fractions(pixels)
@@ -114,7 +110,7 @@ class Extractor:
 
         def compute() -> Arrays:
             tiles = open_tiles(slide, self.reader.format)
-            describe = partial(self._describe, palette=self.reader.palette(tiles))
+            describe = partial(self._describe, palette=self._palette(tiles) if len(tiles) else None)
             found = describe_tiles(tiles, self.reader.format, describe)
             blank = found["glance"] == Glance.BLANK
             return {name: array[~blank | blank.all()] for name, array in found.items()}
@@ -125,6 +121,13 @@ class Extractor:
     @cached_property
     def _name(self) -> str:
         return f"{self.source.digest} {self.reader}"
+
+    def _palette(self, tiles: Any) -> Palette | None:
+        chosen = np.unique(np.linspace(0, len(tiles) - 1, _PALETTE_TILES).astype(int)).tolist()
+        palette = self.reader.palette(parallel_map(lambda index: self.reader.format.apply(tiles[index], index), chosen))
+        if palette and palette.is_degenerate:
+            log.warning("%s has too little contrast to normalise its stains; it is left as it is.", tiles.slide.path)
+        return palette
 
     def _image_entry(self, pixels: np.ndarray) -> Path:
         content = hashlib.sha256(pixels.data).digest() + repr(pixels.shape).encode()

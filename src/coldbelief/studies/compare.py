@@ -141,7 +141,8 @@ class _Trials:
         train_labels, held_labels, test_labels = (self._labels[rows] for rows in self.rows.values())
         model = self._study.estimator(seed, sampler=sampler, pretrain_updates=max(n_updates, 1))
         rows = np.concatenate(list(self.rows.values()))
-        kept = model._seed_and_checkpoint(folder, inputs.digests[rows], self._labels[rows])[1].within("trial")
+        _, checkpoints = model._seed_and_checkpoint(folder, inputs.digests[rows], self._labels[rows])
+        kept = model._later_checkpoint(checkpoints, "trial")
         if saved := kept.load():
             return {column: float(value) for column, value in saved.items()}
 

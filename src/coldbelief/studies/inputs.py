@@ -16,7 +16,10 @@ from coldbelief.data.scales import Pictures
 from coldbelief.data.slides import Slide
 from coldbelief.errors import InputError, UnusableImageError
 from coldbelief.estimators.conv import ConvDBNClassifier
+from coldbelief.estimators.conv_stack import MAX_FILTERS
 from coldbelief.estimators.dbn import DBNClassifier
+from coldbelief.estimators.dense_stack import MAX_UNITS
+from coldbelief.estimators.stack import check_sizes
 from coldbelief.estimators.survival import DBNSurvival
 from coldbelief.estimators.tiles import TileDBN
 from coldbelief.learning.images import ImageFormat, ImageStore, as_fractions
@@ -145,6 +148,8 @@ def _as_digests(hashes: Iterator[bytes]) -> np.ndarray:
 
 def inputs_for_training(data: Dataset, recipe: Recipe) -> Inputs:
     recipe.refuse(*((("positive", "labelled_groups"), "survival") if data.is_survival else (("horizons",), "classes")))
+    if recipe.layers is not None:
+        check_sizes("--layers", recipe.layers, MAX_FILTERS if data.holds_images and not recipe.encoder else MAX_UNITS)
     if not data.holds_images:
         recipe.refuse(
             ("image_size", "encoder", "tile_microns", "stain", "pooling", "sensitivity"), "a table of features"

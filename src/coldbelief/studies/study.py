@@ -59,7 +59,7 @@ class Study:
             more["X_val"], more["y_val"], *_ = self.cases(split.rows("validation"), model)
         if isinstance(model, TileDBN):
             more |= {"covariates": covariates, "positive": self.recipe.positive}
-        elif len(unlabelled := split.rows("unlabelled")):
+        if len(unlabelled := split.rows("unlabelled")):
             more["X_unlabelled"] = self.inputs.take(unlabelled)
         return model.fit(X, y, groups if self.data.is_survival else None, checkpoint=checkpoint, **more)
 

@@ -16,7 +16,7 @@ from coldbelief.studies.fitting import hash_names
 from coldbelief.studies.holdout import usable
 from coldbelief.studies.predictions import head_inputs, head_of
 from coldbelief.studies.recipe import Recipe
-from coldbelief.studies.search import Axis, Found, Settings, search
+from coldbelief.studies.search import N_TRIALS, Axis, Found, Settings, search
 from coldbelief.studies.study import Study
 from coldbelief.studies.trials import Outcome, TrialRunner
 
@@ -35,6 +35,8 @@ def tune(
     fingerprint = hashlib.sha256(description.encode(errors="replace") + study.inputs.digests.tobytes()).hexdigest()
     runner = TrialRunner(partial(_score, study, split, checkpoint), fingerprint, checkpoint)
     with opened(recipe.chosen_sampler):
+        # These come first, since every other trial goes on from the pre-training of one of them.
+        runner.run("Starting", [({axis.name: axis.value(0) for axis in AXES}, number) for number in range(N_TRIALS)])
         found = search(AXES, lambda settings, number: (settings, number), runner)
     return found, hash_names(study.data.rows["group"][split.used].unique()).tolist()
 
@@ -42,9 +44,8 @@ def tune(
 def _score(study: Study, split: Split, checkpoint: Path | None, trial: tuple[Settings, int]) -> Outcome:
     settings, number = trial
     model = study.estimator(study.recipe.seed + number, **settings)
-    name = "-".join(map(str, [*settings.values(), number]))
     try:
-        study.fit(model, split, checkpoint and checkpoint / f"fit-{name}")
+        study.fit(model, split, checkpoint and checkpoint / f"fit-{number}")
     except DivergenceError:
         return {"accuracy": 0.0}
     X, y, _, covariates = study.cases(split.rows("validation"), model)

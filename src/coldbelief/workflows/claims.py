@@ -8,6 +8,7 @@ from pathlib import Path
 import filelock
 
 from coldbelief.errors import InputError
+from coldbelief.files import remove_leftovers
 
 WORK = ".unfinished"
 LEDGER = "chip-seconds"
@@ -71,7 +72,7 @@ def _refuse_results(folder: Path) -> None:
 
 
 def _remove_outputs(folder: Path) -> None:
-    for name in _OUTPUTS:
-        for path in (folder / name, *folder.glob(f".{name}.*.partial")):
-            shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)
+    for path in (folder / name for name in _OUTPUTS):
+        shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)
+        remove_leftovers(path)
     (folder / WORK / _WRITING).unlink()

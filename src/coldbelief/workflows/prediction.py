@@ -1,6 +1,7 @@
 """Predictions for new inputs, in which one bad file costs one row."""
 
 import hashlib
+import json
 from collections.abc import Sequence
 from operator import methodcaller
 from pathlib import Path
@@ -13,6 +14,7 @@ from coldbelief.data.dataset import Columns
 from coldbelief.data.unlabelled import list_features
 from coldbelief.errors import InputError
 from coldbelief.estimators.loading import MODEL_FILE, load
+from coldbelief.files import remove_leftovers
 from coldbelief.learning.slide_reading import OK, UNREADABLE
 from coldbelief.progress import log
 from coldbelief.studies.needs import covariate_cautions, needs_of, ready_to_predict, time_cautions
@@ -63,7 +65,8 @@ def predict(
     model, timeline, columns = load(run), Timeline(), columns or Columns()
     ready_to_predict(model, run, trained_mpp)
     if is_survival(model):
-        timeline = Timeline.of(times := head_of(model).times_, np.ones(len(times), bool), horizons)
+        times = head_of(model).times_
+        timeline = Timeline.of(times, np.ones(len(times), bool), horizons or _scored_horizons(run))
         for caution in time_cautions(model, timeline.horizons):
             log.warning("%s", caution)
     work = out.with_name(f".{out.name}{WORK}")
@@ -78,6 +81,14 @@ def predict(
         else:
             tables = _predict_features(model, sources, columns, timeline)
         return _write(out, tables)
+
+
+def _scored_horizons(run: str | Path) -> list[float] | None:
+    """Those of the run's own report. A bare model file has none."""
+    try:
+        return [float(horizon) for horizon in json.loads(Path(run, "metrics.json").read_bytes())["horizons"]]
+    except (OSError, ValueError, LookupError, TypeError):
+        return None
 
 
 def _predict_features(model: Any, sources: Sequence[Path], columns: Columns, timeline: Timeline) -> Tables:
@@ -145,6 +156,7 @@ def _write(out: Path, tables: Tables) -> pd.DataFrame:
             tables[ending], curves = split_curves(tables[ending], key)
             tables |= {} if curves is None else {".curves": curves}
     for ending in reversed(_HEADERS):
+        remove_leftovers(_beside(out, ending))
         if ending in tables:
             write_csv(_beside(out, ending), tables[ending])
         else:

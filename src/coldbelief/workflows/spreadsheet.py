@@ -8,15 +8,16 @@ import pandas as pd
 
 from coldbelief.files import write_atomically
 
-_FORMULA = re.compile(r"(?![+-]?[\d.]+$)\s*[=+@-]|[\t\r]")
+# A spreadsheet that expects semicolons starts new cells, and new lines, in the middle of ours.
+_BEFORE_FORMULA = re.compile(r"""^(?![+-]?[\d.]+$)(?=\s*[=+@-]|[\t\r])|(?<=[;\t\r\n])(?=[ "]*[=+@-])""")
 
 
 def write_csv(path: Path, table: pd.DataFrame) -> None:
-    """Text that would start a formula gets a leading apostrophe."""
-
-    def inert(cell: Any) -> Any:
-        return f"'{cell}" if isinstance(cell, str) and _FORMULA.match(cell) else cell
-
+    """Text that would start a formula gets an apostrophe before it."""
     text = table.select_dtypes(exclude="number")
-    content = table.assign(**{name: text[name].map(inert) for name in text}).to_csv(index=False, lineterminator="\n")
-    write_atomically(path, content.encode(errors="backslashreplace"))
+    inert = table.assign(**{name: text[name].map(_inert) for name in text}).rename(columns=_inert)
+    write_atomically(path, inert.to_csv(index=False, lineterminator="\n").encode(errors="backslashreplace"))
+
+
+def _inert(cell: Any) -> Any:
+    return _BEFORE_FORMULA.sub("'", cell) if isinstance(cell, str) else cell
