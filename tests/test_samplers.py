@@ -189,3 +189,11 @@ def test_exact_names_its_limit():
 def test_bad_settings_are_refused(sampler):
     with pytest.raises(InputError):
         sampler.prepare(BinaryRBM.blank(2, 2))
+
+
+def test_samples_give_each_of_two_far_modes_its_weight(rng):
+    weights = torch.full((16, 16), 1.0, dtype=torch.float64)
+    model = BinaryRBM(weights, 0.06 - weights.sum(0) / 2, -weights.sum(1) / 2)
+    expected = Exact().estimate(model, None, {}, rng).moments[1].mean().item()
+    runs = [[PCD().sample(model, 2000, rng)[:, :16].double().mean().item()] for _ in range(N_RUNS)]
+    assert 0.6 < expected < 0.8 and agrees(runs, np.array([expected]))

@@ -1,5 +1,6 @@
 """The commands. Each hands its arguments to the workflow of the same name."""
 
+import gc
 import inspect
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -49,6 +50,16 @@ def _running(given: dict[str, Any]) -> Iterator[None]:
         yield
 
 
+def _workflow(name: str) -> Any:
+    """Its libraries make half a million lasting objects, which the collector would walk many times, and at exit."""
+    gc.disable()
+    try:
+        return getattr(workflows, name)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
 def _gather(kind: Any, given: dict[str, Any]) -> Any:
     """A `Recipe` or `Columns` from the options of the same names."""
     values = {field.name: given[field.name] for field in fields(kind) if given.get(field.name) is not None}
@@ -63,7 +74,7 @@ def _study(given: dict[str, Any]) -> tuple[Any, Any]:
 def demo(out: options.Out = Path("demo-run")) -> None:
     """Train on generated tissue, offline, in about a minute."""
     with terminal.running():
-        metrics = workflows.demo(out)
+        metrics = _workflow("demo")(out)
     typer.echo("The images are generated, so these figures say nothing about real tissue.")
     terminal.summarise(metrics, out)
 
@@ -78,7 +89,7 @@ def train(
 ) -> None:
     """Train a model, test it on patients that it never saw, and write a report."""
     with _running(given):
-        metrics = workflows.train(data, out, *_study(given), test_fold=test_fold, tuned=tuned)
+        metrics = _workflow("train")(data, out, *_study(given), test_fold=test_fold, tuned=tuned)
     terminal.summarise(metrics, out)
 
 
@@ -96,7 +107,7 @@ def predict(
 ) -> None:
     """Predict new inputs. An unreadable one gets its own row, and exit status 1."""
     with _running(given):
-        table = workflows.predict(
+        table = _workflow("predict")(
             run, inputs, out, _gather(workflows.Columns, given), heatmaps=heatmaps, overlap=overlap,
             trained_mpp=given["trained_mpp"], candidates=candidates, horizons=given["horizons"],
         )  # fmt: skip
@@ -110,7 +121,7 @@ def predict(
 def evaluate(run: options.Run, data: options.Data, out: options.Out, **given: Any) -> None:
     """Score a trained model on labelled data, leaving out what it was trained on."""
     with _running(given):
-        metrics = workflows.evaluate(run, data, out, *_study(given), trained_mpp=given["trained_mpp"])
+        metrics = _workflow("evaluate")(run, data, out, *_study(given), trained_mpp=given["trained_mpp"])
     terminal.summarise(metrics, out)
 
 
@@ -125,7 +136,7 @@ def crossval(
 ) -> None:
     """Predict every row with a model that never saw its group, and report on them all."""
     with _running(given):
-        metrics = workflows.crossval(data, out, *_study(given), folds=folds, repeats=repeats, refit=refit)
+        metrics = _workflow("crossval")(data, out, *_study(given), folds=folds, repeats=repeats, refit=refit)
     terminal.summarise(metrics, out)
 
 
@@ -139,7 +150,9 @@ def compare(
 ) -> None:
     """Train one small model under each sampler, and say whether the annealer helped."""
     with _running(given):
-        metrics = workflows.compare(data, out, *_study(given), samplers=samplers.replace(",", " ").split(), seeds=seeds)
+        metrics = _workflow("compare")(
+            data, out, *_study(given), samplers=samplers.replace(",", " ").split(), seeds=seeds
+        )
     typer.echo(f"Report: {out / 'report.html'}\n{metrics['verdict']}")
 
 
@@ -147,7 +160,7 @@ def compare(
 def tune(data: options.Data, out: options.Out, test_fold: options.TestFold = None, **given: Any) -> None:
     """Search the learning rate and weight decay on validation data, for train --tuned."""
     with _running(given):
-        metrics = workflows.tune(data, out, *_study(given), test_fold=test_fold)
+        metrics = _workflow("tune")(data, out, *_study(given), test_fold=test_fold)
     typer.echo(", ".join(f"{name} {value:g}" for name, value in metrics["settings"].items()))
     typer.echo(f"Report: {out / 'report.html'}\nUse it with: coldbelief train ... --tuned {out}")
 
@@ -166,7 +179,7 @@ def reproduce(
         raise typer.BadParameter("choose --quick or --full, not both")
     with _running(given if given["jobs"] or given["cluster"] else given | {"jobs": -1}):
         scale = "quick" if quick else "full" if full else "default"
-        metrics = workflows.reproduce(mnist, out, scale=scale, lung_data=lung)
+        metrics = _workflow("reproduce")(mnist, out, scale=scale, lung_data=lung)
     for row in metrics["claims"]:
         typer.echo(f"{row['verdict']:>13}  {row['claim'].rpartition(': ')[0] or row['claim']}")
     typer.echo(f"Report: {out / 'report.html'}")

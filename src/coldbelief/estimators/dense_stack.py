@@ -24,7 +24,7 @@ from coldbelief.samplers import Annealer
 
 MAX_UNITS = 65_536
 _WIDE = 100
-_FEWEST_UPDATES = 300
+_FEWEST_UPDATES, _CHIP_UPDATES = 300, 100
 
 
 class DenseStack(Stack):
@@ -109,7 +109,7 @@ class DenseStack(Stack):
         """On a chip, where every update is paid for, the size of an epoch does not count."""
         if not isinstance(self.pretrain_updates, str):
             return self.pretrain_updates
-        return max(5 * (per_epoch or 0), _FEWEST_UPDATES)
+        return _CHIP_UPDATES if per_epoch is None else max(5 * per_epoch, _FEWEST_UPDATES)
 
     def _initialise(self, network: DenseNet, X: np.ndarray, rng: np.random.Generator) -> None:
         network.initialise([rbm._restricted() for rbm in self.rbms_], self._examples(X).rows().survey(), rng)

@@ -13,12 +13,11 @@ from torch import Tensor
 from coldbelief.errors import InputError
 from coldbelief.models import Model, Moments
 from coldbelief.models.base import Number
-from coldbelief.samplers.bridge import Particles, bridge_from_noise
+from coldbelief.samplers.bridge import LONG_LADDER, Particles, bridge_from_noise
 
 State = dict[str, Tensor]
 """What a sampler carries from one update to the next. It is empty at first, and is checkpointed."""
 
-_SAMPLING_STEPS = 1000
 MIN_PARTICLES = 1024
 _SEPARATING_SWEEPS = 20
 
@@ -47,7 +46,7 @@ class Sampler(BaseEstimator, ABC):
 
     def sample(self, model: Model, n_samples: int, rng: np.random.Generator) -> Tensor:
         """States of the model, drawn without data or history. By default, through a long bridge."""
-        particles = bridge_from_noise(model, 1, max(n_samples, MIN_PARTICLES), _SAMPLING_STEPS, rng)
+        particles = bridge_from_noise(model, 1, max(n_samples, MIN_PARTICLES), LONG_LADDER, rng)
         return unweighted(model, particles, n_samples, rng)
 
     def prepare(self, model: Model) -> None:
