@@ -165,9 +165,16 @@ def test_a_full_disk_is_reported_and_the_same_command_finishes(run, cli, tissue,
 
     with monkeypatch.context() as patch:
         patch.setattr(run_folder, "write_atomically", full)
-        assert "No space left" in cli("train", tissue, "--out", tmp_path, *QUICK, status=2)
+        assert "Make room there" in cli("train", tissue, "--out", tmp_path, *QUICK, status=2)
+    assert f"remove {tmp_path / '.unfinished'}" in cli("train", tissue, "--out", tmp_path, *CLASSICAL, status=2)
     cli("train", tissue, "--out", tmp_path, *QUICK)
-    assert metrics_of(tmp_path) == metrics_of(run)
+    for name in ("metrics.json", "model.safetensors"):
+        assert (tmp_path / name).read_bytes() == (run / name).read_bytes()
+
+    (tmp_path / ".unfinished").mkdir()
+    (tmp_path / ".unfinished/writing").touch()
+    assert "a finished run" in cli("train", tissue, "--out", tmp_path, *QUICK, status=2)
+    assert metrics_of(tmp_path) == metrics_of(run) and not (tmp_path / ".unfinished").exists()
 
 
 @pytest.fixture
@@ -176,6 +183,18 @@ def iris(tmp_path):
     table.to_csv(tmp_path / "iris.csv", index=False)
     table.iloc[:, 3::-1].to_csv(tmp_path / "reordered.csv", index=False)
     return tmp_path / "iris.csv"
+
+
+def test_a_refusal_does_not_block_the_corrected_command(cli, iris, tmp_path):
+    assert "enumerate" in cli("train", iris, "--out", tmp_path, "--sampler", "exact", "--layers", "60,60", status=2)
+    cli("train", iris, "--out", tmp_path, *CLASSICAL)
+
+
+def test_predict_knows_its_own_output_whatever_the_classes_are_called(cli, iris, tmp_path):
+    pd.read_csv(iris).replace({"label": {2: "tumour, NOS"}}).to_csv(iris, index=False)
+    cli("train", iris, "--out", tmp_path / "run", *CLASSICAL)
+    for _ in range(2):
+        assert "150 ok" in cli("predict", tmp_path / "run", iris, "--out", tmp_path / "out.csv")
 
 
 def test_a_feature_table_trains_a_dense_stack_that_finds_its_columns_by_name(cli, iris, tmp_path):
@@ -263,6 +282,26 @@ def test_without_groups_copies_stay_on_one_side_and_are_not_evaluated(cli, copie
     table[["path", "label", "split"]].to_csv(tmp_path / "given.csv", index=False)
     assert "Left out 14 images" in cli("train", tmp_path / "given.csv", "--out", tmp_path / "given", *options)
     assert metrics_of(tmp_path / "given")["test"]["n"] == 12
+
+
+@pytest.mark.parametrize("form", ["subfolders", "survival", "validation"])
+def test_copies_are_kept_together_in_every_form_of_data(form, cli, copied, tmp_path):
+    paths, data, options = sorted(copied.rglob("*.png")), tmp_path / "data.csv", []
+    table = pd.DataFrame([(path, *map(int, path.stem.split("-"))) for path in paths], columns=["path", "of", "kind"])
+    table["label"] = table["of"] % 2
+    if form == "subfolders":
+        data = tmp_path / "data"
+        for path, _, kind, label in table.itertuples(index=False):
+            (data / f"{label}/part{kind}").mkdir(parents=True, exist_ok=True)
+            shutil.copy(path, data / f"{label}/part{kind}")
+    elif form == "survival":
+        table.assign(time=table["of"] + 1, event=1).to_csv(data, index=False)
+        options = ["--time", "time", "--event", "event"]
+    else:
+        table.assign(split=np.select([table["of"] < 4, table["kind"] > 0], ["test", "train"], "val")).to_csv(data)
+    assert "Found 54 copies" in cli("train", data, "--out", tmp_path / "run", *CLASSICAL, "--epochs", 0, *options)
+    table = pd.read_csv(tmp_path / "run/predictions.csv")
+    assert (table.groupby(table["path"].str.extract(r"(\d+)-\d\.png")[0])["split"].nunique() == 1).all()
 
 
 def test_an_interrupted_prediction_goes_on_where_it_stopped(run, cli, own_tissue, tmp_path, monkeypatch):

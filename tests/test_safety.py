@@ -1,4 +1,4 @@
-"""Limits, and text that tries to be more than text."""
+"""Limits, killed commands, and text that tries to be more than text."""
 
 import csv
 import io
@@ -6,6 +6,7 @@ import re
 import shutil
 import struct
 import subprocess
+import sys
 import zipfile
 import zlib
 
@@ -23,6 +24,7 @@ from coldbelief.data.images import read_image
 from coldbelief.errors import InputError
 from coldbelief.files import remove_leftovers
 from coldbelief.studies import inputs
+from coldbelief.studies.trials import TrialRunner
 from coldbelief.workflows.spreadsheet import write_csv
 
 LABELS = ["</title><script>document.title='run'</script>", "=SUM(A1)", r'_$\frac$/../x"><b id=bold>{{7*7}}']
@@ -123,3 +125,21 @@ def test_only_a_files_own_leftovers_are_removed(tmp_path):
         (tmp_path / name).touch()
     remove_leftovers(tmp_path / "a[1].csv")
     assert sorted(path.name for path in tmp_path.iterdir()) == [".a1.csv.0123abcd.partial", "a[1].csv"]
+
+
+def test_a_job_that_met_a_problem_is_done_again(tmp_path):
+    assert TrialRunner(lambda job: {"problems": ["unreadable"] * job}, "", tmp_path).run("", [0, 1])[1]["problems"]
+    assert TrialRunner(lambda job: {"again": job}, "", tmp_path).run("", [0, 1]) == [{"problems": []}, {"again": 1}]
+
+
+def test_workers_end_with_their_command():
+    script = """
+import time
+from coldbelief.parallel import spread, workers
+with workers(2):
+    list(spread("", lambda seconds: print("working", flush=True) or time.sleep(seconds), [100] * 4))
+"""
+    with subprocess.Popen([sys.executable, "-c", script], stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as command:
+        assert command.stdout.readline().startswith(b"working")
+        command.kill()
+        command.communicate(timeout=60)  # returns when no process holds the pipe any more

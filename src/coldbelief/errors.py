@@ -1,5 +1,7 @@
 """Failures that a user can act on. The command line prints these without a traceback."""
 
+import errno
+
 
 class ColdbeliefError(Exception):
     """Base of every refusal; its message names the cause."""
@@ -27,6 +29,10 @@ class TooLargeError(InputError):
     """A model does not fit the chip, or is too large to enumerate."""
 
 
+class ForeignCheckpointError(InputError):
+    """A checkpoint is from a run with other data or settings."""
+
+
 class DivergenceError(ColdbeliefError, ArithmeticError):
     """Training ran away."""
 
@@ -37,3 +43,7 @@ class ChipError(ColdbeliefError, RuntimeError):
 
 class BudgetError(ChipError):
     """The next call would use more chip time than was allowed."""
+
+
+def is_full_disk(error: Exception) -> bool:
+    return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)

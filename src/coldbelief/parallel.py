@@ -1,11 +1,13 @@
 """Independent jobs, on this machine's processes or a Dask cluster's, through joblib."""
 
 import os
+import threading
+import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import BrokenExecutor
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
@@ -52,10 +54,9 @@ def spread(task: str, function: Callable[[Item], Result], items: Sequence[Item])
         settings = {"backend": "dask", "n_jobs": -1, "client": pool.client}
     with joblib.parallel_config(**settings):
         run = joblib.Parallel(return_as="generator", batch_size=1, pre_dispatch="all" if pool.client else "2*n_jobs")
+    parent = None if pool.client else os.getpid()
     # Bound, not passed: Dask would keep a large argument on one worker only, and lose it with that worker.
-    calls = (
-        joblib.delayed(partial(_work, function, item, bool(pool.client), _choices(), Path.cwd()))() for item in items
-    )
+    calls = (joblib.delayed(partial(_work, function, item, parent, _choices(), Path.cwd()))() for item in items)
     return _naming_losses(track(task, run(calls), len(items)))
 
 
@@ -87,21 +88,35 @@ def _choices() -> dict[str, str]:
 
 
 def _work(
-    function: Callable[[Item], Result], item: Item, on_cluster: bool, choices: dict[str, str], folder: Path
+    function: Callable[[Item], Result], item: Item, parent: int | None, choices: dict[str, str], folder: Path
 ) -> Result:
-    """A worker takes on the command's working folder, cache and device."""
+    """A worker takes on the command's working folder, cache and device. On a cluster, it has no ``parent``."""
     os.chdir(folder)
     for name in _choices().keys() - choices.keys():
         os.environ.pop(name, None)
     os.environ.update(choices)
-    if on_cluster:
+    if parent is None:
         _use_one_thread()
+    elif os.name == "posix" and parent != os.getpid():
+        _end_with(parent)
     token = _pool.set(None)
     try:
         with listening(lambda task, done, total: None):
             return function(item)
     finally:
         _pool.reset(token)
+
+
+@cache
+def _end_with(parent: int) -> None:
+    """A killed command's workers would go on spending chip time, and write into a folder that is no longer locked."""
+
+    def watch() -> None:
+        while os.getppid() == parent:
+            time.sleep(0.1)
+        os._exit(1)
+
+    threading.Thread(target=watch, daemon=True).start()
 
 
 def _use_one_thread() -> None:

@@ -8,7 +8,7 @@ from typing import Any
 
 import typer
 
-from coldbelief.errors import ColdbeliefError
+from coldbelief.errors import ColdbeliefError, is_full_disk
 from coldbelief.progress import listening, log
 
 SOME_UNREADABLE, REFUSED, INTERRUPTED = 1, 2, 130
@@ -25,6 +25,9 @@ def running() -> Iterator[None]:
         raise typer.Exit(REFUSED) from None
     except OSError as error:
         typer.echo(f"Error: {f'{error.filename}: ' if error.filename else ''}{error.strerror or error}.", err=True)
+        if is_full_disk(error):
+            where = "there" if error.filename else "in the folder for temporary files, or set TMPDIR"
+            typer.echo(f"Make room {where}. The same command then goes on from its last checkpoint.", err=True)
         raise typer.Exit(REFUSED) from None
     except KeyboardInterrupt:
         typer.echo("Interrupted. The same command goes on from its last checkpoint.", err=True)

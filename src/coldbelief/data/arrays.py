@@ -1,6 +1,5 @@
 """Images in ``.npz`` files, read one at a time."""
 
-import errno
 import shutil
 import tempfile
 import threading
@@ -18,7 +17,7 @@ import pandas as pd
 
 from coldbelief.data.columns import listed, names_a_group
 from coldbelief.data.images import MAX_PIXELS
-from coldbelief.errors import InputError
+from coldbelief.errors import InputError, is_full_disk
 
 MAX_IMAGES = 10_000_000
 MAX_BYTES = 200_000_000_000
@@ -34,7 +33,7 @@ def _archive(path: Path) -> Iterator[zipfile.ZipFile]:
     except InputError:
         raise
     except (OSError, ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
-        if getattr(error, "errno", None) == errno.ENOSPC:  # while unpacking, which is no fault of the file's
+        if is_full_disk(error):  # while unpacking, which is no fault of the file's
             raise
         raise InputError(f"{path} cannot be read as an .npz file: {error}.") from error
 

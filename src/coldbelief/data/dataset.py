@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 
 import pandas as pd
 
+BY_FOLDERS = "the folders within each class"
+
 
 @dataclass(frozen=True)
 class Columns:

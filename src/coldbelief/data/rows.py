@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from coldbelief.data import columns
-from coldbelief.data.dataset import Columns
+from coldbelief.data.dataset import BY_FOLDERS, Columns
 from coldbelief.data.numbers import read_column
 from coldbelief.data.outcomes import read_events, read_times
 from coldbelief.errors import InputError
@@ -42,7 +42,7 @@ def describe_rows(source: Path, table: pd.DataFrame, paths: pd.Series, asked: Co
         grouped_by = f"the pattern {asked.group_pattern}"
     elif group := columns.find_group_column(source, others, asked.group):
         rows["group"], roles["group"] = _names(source, table[group]), group
-        grouped_by = "the folders within each class" if source.is_dir() else f"the column {group!r}"
+        grouped_by = BY_FOLDERS if source.is_dir() else f"the column {group!r}"
     else:
         rows["group"] = paths
     if asked.split_by:

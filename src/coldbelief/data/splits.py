@@ -9,6 +9,7 @@ from coldbelief.data.columns import listed
 from coldbelief.data.dataset import Dataset
 from coldbelief.errors import InputError
 from coldbelief.grouping import deal
+from coldbelief.progress import log
 
 PAPER_SHARES = (0.5, 0.25, 0.25)
 # Of what is left when the test rows are given.
@@ -130,6 +131,18 @@ def with_validation(data: Dataset, split: Split, seed: int) -> Split:
     part, train = split.part.astype(object), data.rows.iloc[split.rows("train")]
     part[train.index] = _PARTS[deal(train["group"].to_numpy(str), _strata(train), [0.75, 0.25], seed)]
     return _checked(data, replace(split, part=part.astype(str)))
+
+
+def with_copies_together(data: Dataset, split: Split, seed: int) -> Split:
+    """A set of copies that lies in both training and validation goes to the side of one of them, at random."""
+    if "copy" not in data.rows:
+        return split
+    rows = np.random.default_rng(seed).permutation(np.flatnonzero(np.isin(split.part, _PARTS[:2])))
+    part = split.part.copy()
+    part[rows] = pd.Series(part[rows]).groupby(data.rows["copy"].to_numpy()[rows]).transform("first")
+    if n_moved := (part != split.part).sum():
+        log.info("Moved %d inputs between training and validation, to join their copies.", n_moved)
+    return _checked(data, replace(split, part=part))
 
 
 def without_empty(data: Dataset, split: Split, empty: np.ndarray) -> Split:

@@ -81,7 +81,9 @@ class Estimator(BaseEstimator, ABC):
             digest.update(np.ascontiguousarray(array).data)
         checkpoint = Checkpoint(Path(folder), digest.hexdigest())
         start = checkpoint.within("start")
-        if saved := start.load():
+        # A fit that was refused before it learned anything must not stand in the way of the corrected one.
+        files = (path for depth in ("*", "*/*") for path in Path(folder).glob(f"{depth}.safetensors"))
+        if any(path.stem != "start" for path in files) and (saved := start.load()):
             return int(saved["seed"]), checkpoint
         start.save({"seed": torch.tensor(seed)})
         return seed, checkpoint

@@ -13,7 +13,7 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from coldbelief.errors import InputError
+from coldbelief.errors import ForeignCheckpointError, InputError
 from coldbelief.files import write_atomically
 
 SECONDS_BETWEEN_SAVES = 10.0
@@ -41,7 +41,7 @@ class Checkpoint:
             return None
         with read_tensors(self.path, "checkpoint") as (tensors, metadata):
             if metadata["fingerprint"] != self.fingerprint:
-                raise InputError(
+                raise ForeignCheckpointError(
                     f"{self.path} is from a run with other data or settings. Remove its folder, or use another."
                 )
             return tensors

@@ -189,7 +189,7 @@ def pretrain(
                 save()
     if checkpoint.path:
         save()
-    return learner.to(home), dict(history)
+    return learner.to(home), dict(sorted(history.items()))  # a checkpoint does not keep their order
 
 
 def _read(values: list[Any]) -> list[float]:

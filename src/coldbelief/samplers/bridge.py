@@ -59,7 +59,7 @@ def bridge(
     while done < n_steps:
         gains, stride = model.log_weight(states).view(n_populations, size), min(longest_stride, n_steps - done)
         if stride > 1:
-            stride = int(np.clip(_GENTLE_SPREAD / (abs(rise) * float(gains.std()) + 1e-12), 1, stride))
+            stride = int(np.clip(_GENTLE_SPREAD / (abs(rise) * float(gains.std(correction=0)) + 1e-12), 1, stride))
         parents, share = _reweigh(log_weights, gains, stride * rise, rng)
         # Kept in a list, these small tensors would pin every step's large ones in the allocator's heap.
         torch.minimum(lowest, share.min(), out=lowest)

@@ -10,7 +10,7 @@ import pandas as pd
 from coldbelief.data.columns import listed
 from coldbelief.data.copies import copies_of
 from coldbelief.data.dataset import Dataset
-from coldbelief.data.splits import Split, train_split, with_few_labels, without_empty
+from coldbelief.data.splits import Split, train_split, with_copies_together, with_few_labels, without_empty
 from coldbelief.errors import InputError
 from coldbelief.labels import positive_class, spelling_key
 from coldbelief.samplers.names import opened
@@ -47,10 +47,10 @@ def train_and_test(
 
 
 def usable(study: Study, split: Split, seed: int) -> Split:
-    """Without slides that have no tissue, and without the labels that the recipe hides."""
+    """Without slides that have no tissue, labels that the recipe hides, or training copies in validation."""
     if study.recipe.labelled_groups is not None:
         split = with_few_labels(study.data, split, study.recipe.labelled_groups, seed)
-    return without_empty(study.data, split, study.inputs.empty)
+    return without_empty(study.data, with_copies_together(study.data, split, seed), study.inputs.empty)
 
 
 def for_keeping(study: Study, fitted: Fitted, split: Split) -> Fitted:

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from coldbelief.data.columns import listed
-from coldbelief.data.dataset import Dataset
+from coldbelief.data.dataset import BY_FOLDERS, Dataset
 from coldbelief.errors import InputError
 from coldbelief.learning.slide_reading import OK
 from coldbelief.samplers.audit import USELESS_HEAD_START
@@ -141,16 +141,14 @@ def _tables(data: Dataset, levels: Levels) -> dict[str, pd.DataFrame]:
 
 def _cautions(data: Dataset, unit: str, predicted: Predicted, classes: list[str]) -> Iterator[str]:
     split = predicted.facts["split"]
+    found = "Found {inputs} copies or near-copies in {sets} sets. ".format_map(data.copies) if data.copies else ""
     if not data.grouped_by:
-        found = (
-            f"Found {data.copies['inputs']} copies or near-copies in {data.copies['sets']} sets. "
-            if data.copies
-            else ""
-        )
         yield (
             f"{found}No groups were given: if several {unit}s come from one patient, these results are too good. "
             "Name the patient with --group or --group-pattern."
         )
+    elif data.grouped_by == BY_FOLDERS:
+        yield f"{found}The folders within each class were taken to be patients."
     if n_seen := (split == "seen").sum():
         yield f"Left out {n_seen} {unit}s from the scores: the model had seen them, a copy or their group in training."
     if len(empty := predicted.facts["path"][split == "no_tissue"].unique()):

@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 
 from coldbelief.data.copies import find_copies
-from coldbelief.data.dataset import Dataset
+from coldbelief.data.dataset import BY_FOLDERS, Dataset
 from coldbelief.data.splits import Split, check_trainable
 from coldbelief.estimators.tiles import TileDBN
 from coldbelief.progress import log
@@ -86,18 +86,23 @@ def pools_tiles(model: Any, data: Dataset, inputs: Inputs) -> bool:
 
 
 def with_copies_grouped(data: Dataset, inputs: Inputs) -> Dataset:
-    """``rows`` gains ``copy``, which is equal for copies. They share a group, unless a given split parts them."""
-    if data.grouped_by or data.independent or data.is_survival:
+    """``rows`` gains ``copy``, which is equal for copies. They share a group, unless a given split parts them.
+
+    Folders were only guessed to be patients. They stay the groups unless most images have a copy in another.
+    """
+    if data.grouped_by not in (None, BY_FOLDERS) or data.independent or (data.is_survival and not data.holds_images):
         return data
     prints = inputs.fingerprints
     equal = np.where(inputs.recognisable, pd.factorize(inputs.digests)[0], -1 - np.arange(len(data.rows)))
     rows = data.rows.assign(copy=equal if prints is None else find_copies(prints))
-    sides = [name for name in ("fold", "split", "block") if name in rows]
-    rows["group"] = rows.groupby(["copy", *sides])["path"].transform("first")
     sizes = rows["copy"].value_counts()
     copies = {"inputs": int(sizes[sizes > 1].sum()), "sets": int((sizes > 1).sum()), "largest": int(sizes.max())}
     if copies["sets"]:
         log.info(
             "Found %d %ss that are copies or near-copies, in %d sets.", copies["inputs"], inputs.unit, copies["sets"]
         )
-    return replace(data, rows=rows, copies=copies)
+    if data.grouped_by and (rows.groupby("copy")["group"].transform("nunique") > 1).mean() <= 0.5:
+        return replace(data, rows=rows, copies=copies)
+    sides = [name for name in ("fold", "split", "block") if name in rows]
+    rows["group"] = rows.groupby(["copy", *sides])["path"].transform("first")
+    return replace(data, rows=rows, grouped_by=None, copies=copies)

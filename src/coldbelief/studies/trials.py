@@ -22,7 +22,8 @@ Outcome = dict[str, Any]
 class TrialRunner:
     """``function`` takes a trial, whose ``repr`` must say all about it, and returns what JSON can hold.
 
-    ``fingerprint`` stands for everything else that the function depends on.
+    ``fingerprint`` stands for everything else that the function depends on. An outcome with ``problems`` is not
+    kept, since they may have passed by the next run.
     """
 
     function: Callable[[Any], Outcome]
@@ -45,8 +46,8 @@ def _once(function: Callable[[Any], Outcome], job: tuple[Any, Path | None]) -> O
     if path and path.exists():
         return json.loads(path.read_bytes())
     with listening(lambda task, done, total: None):
-        text = json.dumps(function(trial))
-    if path:
+        text = json.dumps(outcome := function(trial))
+    if path and not outcome.get("problems"):
         write_atomically(path, text)
     return json.loads(text)
 

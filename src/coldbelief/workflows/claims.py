@@ -7,7 +7,7 @@ from pathlib import Path
 
 import filelock
 
-from coldbelief.errors import InputError
+from coldbelief.errors import ForeignCheckpointError, InputError
 from coldbelief.files import remove_leftovers
 
 WORK = ".unfinished"
@@ -31,6 +31,11 @@ def working_in(work: Path, destination: Path) -> Iterator[None]:
         (work / LEDGER).unlink(missing_ok=True)
         yield
         finished = True
+    except ForeignCheckpointError as error:
+        raise InputError(
+            f"{destination} holds an unfinished run with other data or settings. Finish it with the same command, "
+            f"choose another --out, or remove {work}."
+        ) from error
     finally:
         keep = not finished and any(path.name != _LOCK for path in work.iterdir())
         lock.release()
@@ -48,6 +53,9 @@ def claim(folder: Path) -> Iterator[Path]:
     work, existed = folder / WORK, folder.exists()
     if existed and not folder.is_dir():
         raise InputError(f"{folder} is a file; --out needs a folder.")
+    if (work / _WRITING).exists() and (folder / "metrics.json").exists():
+        with working_in(work, folder):
+            pass  # the run had finished, and was stopped while it tidied up
     _refuse_results(folder)
     try:
         with working_in(work, folder):
@@ -68,7 +76,8 @@ def begin_writing(folder: Path) -> None:
 def _refuse_results(folder: Path) -> None:
     protected = ["metrics.json"] if (folder / WORK / _WRITING).exists() else _OUTPUTS
     if found := [name for name in protected if (folder / name).exists()]:
-        raise InputError(f"{folder} already holds results ({', '.join(found)}). Choose another --out, or remove it.")
+        what = "a finished run" if "metrics.json" in found else ", ".join(found)
+        raise InputError(f"{folder} already holds results ({what}). Choose another --out, or remove it.")
 
 
 def _remove_outputs(folder: Path) -> None:

@@ -1,6 +1,8 @@
 """Predictions for new inputs, in which one bad file costs one row."""
 
+import csv
 import hashlib
+import io
 import json
 from collections.abc import Sequence
 from operator import methodcaller
@@ -35,12 +37,12 @@ from coldbelief.workflows.spreadsheet import write_csv
 
 # How each of the files that a prediction may replace begins.
 _HEADERS = {
-    "": (b"path,status,prediction,", b"path,status,risk,"),
-    ".patients": (b"group,status,",),
-    ".nodules": (b"path,rank,",),
-    ".curves": (b"path,survival_", b"group,survival_"),
+    "": ("path,status,prediction,", "path,status,risk,"),
+    ".patients": ("group,status,",),
+    ".nodules": ("path,rank,",),
+    ".curves": ("path,survival_", "group,survival_"),
 }
-_LAST_COLUMNS = (b"p_", b"survival_", b"risk_group", b"coordZ")
+_LAST_COLUMNS = ("p_", "survival_", "risk_group", "coordZ")
 Tables = dict[str, pd.DataFrame]
 
 
@@ -184,8 +186,9 @@ def _refuse_to_replace(out: Path, sources: Sequence[Path]) -> None:
     for ending, beginnings in _HEADERS.items():
         path = _beside(out, ending)
         if path.exists() and path.stat().st_size:
-            with path.open("rb") as file:
-                header = file.readline(65_536).rstrip()
-            is_own = header.startswith(beginnings) and header.split(b",")[-1].lstrip(b'"').startswith(_LAST_COLUMNS)
+            with path.open(encoding="utf-8", errors="replace", newline="") as file:
+                header = file.read(65_536)
+            last = next(csv.reader(io.StringIO(header, newline="")))[-1:]
+            is_own = header.startswith(beginnings) and "".join(last).startswith(_LAST_COLUMNS)
             if not is_own or any(source.exists() and path.samefile(source) for source in sources):
                 raise InputError(f"{path} already exists, and is not an earlier prediction. Choose another --out.")

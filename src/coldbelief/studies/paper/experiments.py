@@ -74,19 +74,17 @@ class Experiments:
         """Every reading, nearest first to the three accuracies that the paper states for CD-1."""
         options = [get_args(hint) for hint in get_type_hints(Reading).values()]
         readings = [Reading(*choices) for choices in product(*options)]
-        trials = {(name, each): _trial(name, TABLE_1, each, 50, (100,)) for name in TABLE_1 for each in readings}
+        trials = {(name, each): _trial(name, TABLE_1, each, 50, (0, 100)) for name in TABLE_1 for each in readings}
         early = self._grid("Trying each reading", trials)
         late = self._runner.run("Training for long", [self._long(TABLE_1, reading) for reading in readings])
         rows = []
         for reading, long in zip(readings, late, strict=True):
-            found = {
-                "early": _scores(early["CD-1", reading]).mean(),
-                "train": _scores([long], "train").mean(),
-                "test": _scores([long]).mean(),
-            }
+            (untrained, cd1), (_, cd1000) = (_scores(early[name, reading], width=2).mean(axis=0) for name in TABLE_1)
+            found = {"early": cd1, "train": _scores([long], "train").mean(), "test": _scores([long]).mean()}
             distance = float(np.mean([abs(found[name] - figure) for name, figure in PAPER_FIGURES.items()]))
-            cd1000 = _scores(early["CD-1000", reading]).mean()
-            rows.append({"reading": reading, **found, "early_cd1000": cd1000, "distance": distance})
+            rows.append(
+                {"reading": reading, **found, "untrained": untrained, "early_cd1000": cd1000, "distance": distance}
+            )
         return sorted(rows, key=lambda row: np.nan_to_num(row["distance"], nan=np.inf))
 
     def measure(self, table: Table, reading: Reading) -> Measured:
