@@ -101,6 +101,12 @@ def test_predict_takes_folders_tables_and_archives_and_replaces_only_its_own_out
         assert "already exists" in cli("predict", run, tissue.parent, "--out", precious, status=2)
 
 
+def test_patients_with_no_readable_file_still_get_their_rows(run, cli, tmp_path):
+    (tmp_path / "t.csv").write_text("path,patient\ngone.png,A\nlost.png,A\n")
+    assert "2 unreadable" in cli("predict", run, tmp_path / "t.csv", "--out", tmp_path / "out.csv", status=1)
+    assert pd.read_csv(tmp_path / "out.patients.csv")["status"].tolist() == ["unreadable"]
+
+
 def test_evaluate_scores_only_what_the_model_has_not_seen(run, cli, tissue, tmp_path):
     assert "Left out 72 images" in cli("evaluate", run, tissue, "--out", tmp_path)
     assert metrics_of(tmp_path)["test"] == metrics_of(run)["test"]

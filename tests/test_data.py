@@ -5,6 +5,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
+import tifffile
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
@@ -45,6 +46,10 @@ def read(tmp_path):
         "sep=,\nLung study, 2026\n,,\n" + CLEAN.replace("\né/b", "\n\n,,,,\né/b"),
         CLEAN.replace("label", " Label ").replace("patient", "Patient ID").replace(",", ", "),
         CLEAN.replace("benign,7", "Benign ,7").replace("/", "\\"),
+        "File:,cohort.xlsx\nLabel:,final\n" + CLEAN.replace("patient", "pat_id"),
+        CLEAN.replace("\né", "\nC:\\Users\\me\\é").replace("/", "\\").replace("patient", "groups"),
+        "".join('"' + line.replace(",", '" "') + '"\n' for line in CLEAN.splitlines()),
+        CLEAN.replace("cation", "cation,note").replace("10x", '10x,"seen\na, b, c, d, e, f"').replace("\n", "\r"),
         CLEAN.replace(",1,", ",1.0,").replace("4x", "4").replace("10x", "X10"),
         "".join(f'"{number or ""}",{line}\n' for number, line in enumerate(CLEAN.splitlines())),
     ],
@@ -67,8 +72,8 @@ def test_a_workbook_reads_like_the_csv(read, tmp_path):
     pd.testing.assert_frame_equal(read_dataset(tmp_path / "table.xlsx", Columns()).rows, expected)
     with pd.ExcelWriter(tmp_path / "table.xlsx") as book:
         expected.to_excel(book, sheet_name="Site A")
-        expected.to_excel(book, sheet_name="Site B")
-    with pytest.raises(InputError, match="several sheets"):
+        expected.rename(columns=str.title).assign(note="").to_excel(book, sheet_name="Site B")
+    with pytest.raises(InputError, match=r"several sheets.*'Site A', 'Site B'"):
         read_dataset(tmp_path / "table.xlsx", Columns())
 
 
@@ -88,6 +93,11 @@ def test_a_workbook_reads_like_the_csv(read, tmp_path):
         (CLEAN.replace("fold", "Label"), "more than one 'label'"),
         (CLEAN.replace("10x", "10x,extra"), "line 3.*more cells"),
         ('label,a,note\nx,1,"big\ny,2,ok\n', "never closed"),
+        ('label,a,note\nx,1,"big\ny,2\nz,3\n', "line 2 is never closed"),
+        ('label,a,note\nx,1,"big\ny,2,"small\n', "line 2 is never closed"),
+        ("label;a\nx;1.250,5\ny;2.400\n", "line 3.*thousands point"),
+        ("label;a;b\nx;0,5;12.500\ny;1;24.000\n", "line 2.*thousands point"),
+        ("label\ta\nx\t950\ny\t24.000\n", "line 3.*thousands point"),
         ("label,a\nx,1\ny,\n", "line 3: 'a'.*missing"),
         ("label,a\nx,1\ny,inf\n", "line 3: 'a'.*not a number"),
         ("label;a\nx;950\ny;1.031\n", "line 3.*thousands point"),
@@ -102,6 +112,34 @@ def test_bad_tables_name_the_file_and_the_cause(read, content, message):
 def test_thousands_marks_are_read_where_they_can_be_nothing_else(read):
     table = "label;a;b;c;d\nx;1,200.5;1.200,5;1\xa0200,5;1.200\ny;1,000,000;1.000.000;1 000 000;2.5\n"
     assert read(table).inputs.to_numpy().tolist() == [[1200.5, 1200.5, 1200.5, 1.2], [1e6, 1e6, 1e6, 2.5]]
+
+
+@pytest.mark.parametrize(
+    ("content", "expected"),
+    [
+        ("label;a;b\nx;-16,140;0,686\ny;248,610;1\n", [-16.14, 248.61]),
+        ("label,a\nx,104\ny,2.125\n", [104, 2.125]),
+        ("label;a\nx;104\ny;2.125\nz;0.5\n", [104, 2.125, 0.5]),
+    ],
+)
+def test_the_rest_of_a_table_settles_what_a_mark_means(read, content, expected):
+    assert list(read(content).inputs["a"]) == expected
+
+
+@pytest.mark.parametrize(("name", "shuffled"), [("X", True), ("...1", True), ("entry", False)])
+def test_row_numbers_with_gaps_are_not_features(read, rng, name, shuffled):
+    numbers = rng.permutation(60)[:30] if shuffled else np.arange(30) * 2
+    table = pd.DataFrame({name: numbers, "label": numbers > 30, "count": rng.permutation(30)})
+    assert list(read(table.to_csv(index=False)).inputs) == ["count"]
+
+
+def test_without_patients_a_slides_rows_are_a_group(read):
+    rows = np.arange(40)
+    table = pd.DataFrame(
+        {"label": rows % 2, "a": rows / 7, "Slide ID": rows // 4, "specimen": rows // 2, "study_id": 1}
+    )
+    assert read(table.to_csv(index=False)).grouped_by == "the column 'Slide ID'"
+    assert read(table.to_csv(index=False), group="none").grouped_by is None
 
 
 def test_utf8_is_never_mistaken(read):
@@ -190,6 +228,14 @@ def test_transparency_goes_on_white_and_sixteen_bits_survive(tmp_path):
     Image.fromarray(np.uint16([[300, 40_000]])).save(tmp_path / "deep.png")
     assert (read_image(tmp_path / "clear.png") == 255).all()
     assert read_image(tmp_path / "deep.png").tolist() == [[300, 40_000]]
+
+
+def test_deep_tiffs_are_neither_darkened_nor_inverted(tmp_path):
+    tifffile.imwrite(tmp_path / "inverse.tif", np.uint16([[0, 65_000]]), photometric="miniswhite")
+    assert read_image(tmp_path / "inverse.tif").tolist() == [[65_535, 535]]
+    tifffile.imwrite(tmp_path / "camera.tif", np.full((4, 4, 3), 4000, np.uint16), photometric="rgb")
+    with pytest.raises(InputError, match=r"camera\.tif.*14 bits or fewer"):
+        read_image(tmp_path / "camera.tif")
 
 
 def test_real_encodings(shared_data):

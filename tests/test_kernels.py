@@ -16,6 +16,7 @@ from coldbelief.kernels.descent import tabu_search
 from coldbelief.kernels.enumeration import log_sum_of_products, weighted_means
 from coldbelief.kernels.gibbs import GibbsKernel
 from coldbelief.kernels.pairwise import PairwiseKernel
+from coldbelief.kernels.runtime import kernel
 
 
 @pytest.mark.parametrize("shape", [(5, 4), (36, 36), (64, 64), (66, 130)])
@@ -166,3 +167,9 @@ def test_one_seed_gives_one_result_in_any_process_with_any_threads():
         return subprocess.check_output([sys.executable, "-c", FINGERPRINT, threads], env=environment, text=True)
 
     assert run("1") == run("3")
+
+
+def test_a_kernel_runs_where_it_cannot_be_cached():
+    scope = {}
+    exec("def twice(number): return 2 * number", scope)  # with no file, Numba has nowhere to cache it
+    assert kernel()(scope["twice"])(21) == 42

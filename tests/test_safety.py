@@ -14,10 +14,10 @@ import numpy as np
 import pandas as pd
 import pytest
 from bs4 import BeautifulSoup
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from coldbelief import load
+from coldbelief import RBM, load
 from coldbelief.data import tables
 from coldbelief.data.arrays import ArchivedImages
 from coldbelief.data.images import read_image
@@ -86,13 +86,52 @@ def test_a_picture_is_refused_by_its_header(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("shape", "message"), [((10**7 + 1, 2, 2), "limit"), ((2, 20_000, 20_000), "limit"), ((9, 9, 9), "damaged")]
+    ("shape", "message"),
+    [
+        ((10**7 + 1, 2, 2), "limit"),
+        ((2, 20_000, 20_000), "limit"),
+        ((9, 9, 9), "damaged"),
+        ((10**30, 2, 2), "limit"),
+        ((-1, 2, 2), "has shape"),
+    ],
 )
 def test_an_archive_is_refused_by_its_header(shape, message, tmp_path):
     with zipfile.ZipFile(tmp_path / "set.npz", "w") as archive, archive.open("images.npy", "w") as file:
         np.lib.format.write_array_header_1_0(file, {"descr": "|u1", "fortran_order": False, "shape": shape})
     with pytest.raises(InputError, match=rf"set\.npz.*{message}"):
         ArchivedImages(tmp_path / "set.npz")
+
+
+def test_an_archives_other_members_do_no_harm(tmp_path):
+    np.savez(path := tmp_path / "set.npz", images=np.ones((1, 2, 2)), label=["é".encode()], odd=np.zeros(1, "i1,f4"))
+    with zipfile.ZipFile(path, "a") as archive:
+        archive.writestr("README.txt", "notes")
+    assert ArchivedImages(path).table().to_dict("list") == {"label": ["é"]}
+
+
+@given(st.integers(0, 400), st.integers(1, 255))
+@settings(max_examples=300)
+def test_an_archive_with_any_byte_changed_is_read_or_named(tmp_path_factory, place, change):
+    content, path = io.BytesIO(), tmp_path_factory.getbasetemp() / "changed.npz"
+    np.savez(content, images=np.ones((1, 2, 2), np.uint8))
+    content.getbuffer()[place % content.tell()] ^= change
+    path.write_bytes(content.getvalue())
+    try:
+        assert ArchivedImages(path)[0].tolist() == [[1, 1], [1, 1]]
+    except InputError as error:
+        assert "changed.npz" in str(error)
+
+
+def test_a_changed_description_is_damage_unless_it_says_that_it_is_newer(tmp_path):
+    RBM.from_weights([[1.0]], [0.0], [0.0]).save(path := tmp_path / "model")
+    content = path.read_bytes()
+    for old, new, message in [
+        (b'momentum\\": 0.5', b'momentum\\": 0.7', "damaged"),
+        (b'format\\": 1', b'format\\": 2', "newer"),
+    ]:
+        path.write_bytes(content.replace(old, new))
+        with pytest.raises(InputError, match=message):
+            load(path)
 
 
 def test_tables_and_models_past_their_limits_are_refused_unread(tmp_path, monkeypatch):

@@ -3,6 +3,7 @@
 from typing import Any, NamedTuple
 
 from coldbelief.errors import ChipError
+from coldbelief.extras import how_to_install
 
 POLLING_SECONDS = 600
 
@@ -20,7 +21,7 @@ def connect(solver: str | None) -> Any:
     try:
         from dwave.system import DWaveSampler
     except ImportError as error:
-        raise ChipError('A real chip needs an extra. In the project\'s folder, run: pip install ".[dwave]"') from error
+        raise ChipError(f"A real chip needs an extra. {how_to_install('dwave')}") from error
 
     # Ocean's cache of solvers is off, because it could hold yesterday's working graph.
     # Made in two steps, since a constructor that fails leaves its client's threads running.

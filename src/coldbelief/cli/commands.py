@@ -1,7 +1,9 @@
 """The commands. Each hands its arguments to the workflow of the same name."""
 
+import atexit
 import gc
 import inspect
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import fields
@@ -51,13 +53,20 @@ def _running(given: dict[str, Any]) -> Iterator[None]:
 
 
 def _workflow(name: str) -> Any:
-    """Its libraries make half a million lasting objects, which the collector would walk many times, and at exit."""
+    """Its libraries make half a million lasting objects, which the collector would otherwise walk many times."""
     gc.disable()
     try:
         return getattr(workflows, name)
     finally:
         gc.freeze()
+        atexit.register(_thaw_for_triton)
         gc.enable()
+
+
+def _thaw_for_triton() -> None:
+    """It prints pages about leaks if any of its objects is left at exit."""
+    if "triton" in sys.modules:
+        gc.unfreeze()
 
 
 def _gather(kind: Any, given: dict[str, Any]) -> Any:

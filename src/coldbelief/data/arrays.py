@@ -1,5 +1,6 @@
 """Images in ``.npz`` files, read one at a time."""
 
+import math
 import shutil
 import tempfile
 import threading
@@ -10,6 +11,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property, lru_cache
 from pathlib import Path
+from tokenize import TokenError
 from typing import IO, Any, Literal
 
 import numpy as np
@@ -32,7 +34,16 @@ def _archive(path: Path) -> Iterator[zipfile.ZipFile]:
             yield archive
     except InputError:
         raise
-    except (OSError, ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
+    except (
+        OSError,
+        ValueError,
+        EOFError,
+        RuntimeError,
+        SyntaxError,
+        TokenError,
+        zipfile.BadZipFile,
+        zlib.error,
+    ) as error:
         if is_full_disk(error):  # while unpacking, which is no fault of the file's
             raise
         raise InputError(f"{path} cannot be read as an .npz file: {error}.") from error
@@ -57,16 +68,16 @@ class ArchivedImages:
                 self._offset = file.tell()
             n_bytes = archive.getinfo(_IMAGES).file_size - self._offset
         self._order: Literal["C", "F"] = "F" if fortran else "C"
-        if len(self._shape) not in (3, 4) or not all(self._shape) or self._dtype.kind not in "buif":
+        if len(self._shape) not in (3, 4) or min(self._shape) < 1 or self._dtype.kind not in "buif":
             raise InputError(
                 f"{path}: 'images' has shape {self._shape} and type {self._dtype}; expected numbers of shape "
                 "(images, height, width), or with channels."
             )
-        if len(self) > MAX_IMAGES or np.prod(self._shape[1:], dtype=float) > 3 * MAX_PIXELS:
+        if self._shape[0] > MAX_IMAGES or math.prod(self._shape[1:]) > 3 * MAX_PIXELS:
             raise InputError(f"{path} is over the limit of {MAX_IMAGES:,} images of {MAX_PIXELS:,} pixels each.")
         if n_bytes > MAX_BYTES:
             raise InputError(f"{path} unpacks to more than the limit of {MAX_BYTES:,} bytes.")
-        if n_bytes < np.prod(self._shape, dtype=float) * self._dtype.itemsize:
+        if n_bytes < math.prod(self._shape) * self._dtype.itemsize:
             raise InputError(f"{path} is damaged: 'images' is shorter than its shape, {self._shape}.")
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -97,15 +108,17 @@ class ArchivedImages:
         """The archive's other arrays that have a value for each image, as text. If ``tolerant``, none is refused."""
         columns = {}
         with _archive(self.path) as archive:
-            for member in sorted(set(archive.namelist()) - {_IMAGES}):
+            for member in sorted({name for name in archive.namelist() if name.endswith(".npy")} - {_IMAGES}):
                 name = Path(member).stem
                 with archive.open(member) as file:
                     shape, _, dtype = _header(file)
                     file.seek(0)
-                    if shape in ((len(self),), (len(self), 1)) and not dtype.hasobject:
+                    if shape in ((len(self),), (len(self), 1)) and dtype.kind not in "OV":
                         if len(self) * dtype.itemsize > _MAX_COLUMN_BYTES:
                             raise InputError(f"{self.path}: {name!r} is over the limit of {_MAX_COLUMN_BYTES:,} bytes.")
-                        columns[name] = np.char.strip(np.lib.format.read_array(file).ravel().astype(str))
+                        values = np.lib.format.read_array(file).ravel()
+                        texts = np.char.decode(values, errors="replace") if dtype.kind == "S" else values.astype(str)
+                        columns[name] = np.char.strip(texts)
                     elif tolerant:
                         continue
                     elif dtype.hasobject:

@@ -12,7 +12,7 @@ from coldbelief.data import columns
 from coldbelief.data.tables import plain
 from coldbelief.errors import InputError
 
-_ROW_NAMES = re.compile(r"(?i:(^|[\W_])(p?id|mrn|key|fold)$|^(sampleid|index|row|unnamed.*)$)|[a-z]I[Dd]$")
+_ROW_NAMES = re.compile(r"(?i:(^|[\W_])(p?id|mrn|key|fold)$|^(sampleid|index|row|unnamed.*|\.\.\.\d+)$)|[a-z]I[Dd]$")
 
 
 def unclaimed_columns(table: pd.DataFrame, reserved: Collection[str]) -> list[str]:
@@ -39,9 +39,12 @@ def _names_rows(cells: pd.Series) -> bool:
     """An identifier or a row count. In a table that is sorted by class, either would give the label away."""
     if _ROW_NAMES.search(str(cells.name)):
         return True
-    first = cells.iloc[0]
-    counted = (cell == str(number) for number, cell in enumerate(cells, int(first))) if first.isdecimal() else [False]
-    return len(cells) > 5 and all(counted)
+    if len(cells) <= 5 or not all(cell.isdecimal() and len(cell) < 19 for cell in cells):
+        return False
+    numbers = cells.astype(int)
+    # Filtering leaves gaps in a count, and sorting shuffles it. Then R's name for it is the only sign.
+    is_count = numbers.is_monotonic_increasing or re.fullmatch(r"X(\.\d+)?|V1", str(cells.name))
+    return bool((numbers.diff().iloc[1:] == 1).all() or (len(cells) > 20 and is_count and numbers.is_unique))
 
 
 def _parts(asked: str, names: list[str]) -> Iterator[str]:

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 from PIL import Image, ImageOps
+from PIL.TiffImagePlugin import PHOTOMETRIC_INTERPRETATION
 
 from coldbelief.errors import InputError
 from coldbelief.progress import log
@@ -32,8 +33,12 @@ def read_image(path: Path) -> np.ndarray:
             # A camera's JPEG may carry a preview as a second frame.
             if image.format != "MPO" and getattr(image, "n_frames", 1) > 1:
                 raise ValueError("it has several pages; save each as a file of its own")
+            keeps_high_bytes = image.mode in ("RGB", "RGBA") and ";16" in str(image.tile[:1])
             ImageOps.exif_transpose(image, in_place=True)
-            return _pixels(image)
+            pixels = _pixels(image)
+            if keeps_high_bytes and 0 < pixels.max() < 64:
+                raise ValueError("its 16-bit colours use only 14 bits or fewer; save it with 8 bits a channel")
+            return pixels
     except FileNotFoundError as error:
         raise InputError(f"{path} does not exist.") from error
     except Image.UnidentifiedImageError as error:
@@ -51,6 +56,8 @@ def _pixels(image: Image.Image) -> np.ndarray:
         pixels = np.asarray(image)
         if not np.isfinite(pixels).all():
             raise ValueError("it contains NaN or infinity")
+        if image.mode.startswith("I;16") and getattr(image, "tag_v2", {}).get(PHOTOMETRIC_INTERPRETATION) == 0:
+            return ~pixels  # white is zero, which Pillow heeds only at 8 bits
         is_sixteen_bit = image.mode == "I" and pixels.min() >= 0 and pixels.max() < 2**16
         return pixels.astype(np.uint16) if is_sixteen_bit else pixels
     mode = "L" if image.mode in ("1", "L", "LA") else "RGB"

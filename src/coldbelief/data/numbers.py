@@ -10,6 +10,7 @@ import pandas as pd
 from coldbelief.data import columns
 
 _MAYBE_THOUSANDS = r"[-+]?[1-9]\d{0,2}%s\d{3}"
+_DECIMAL_COMMA = re.compile(rf"(?!{_MAYBE_THOUSANDS % ','}$)[-+\u2212]?[\d.\s]*,\d+([eE][-+]?\d+)?")
 # A mark of thousands that can be nothing else: a space, or one that another mark follows.
 _GROUPED = re.compile(r"[-+]?[1-9]\d{0,2}(?=\s|.{4}[.,])(?P<mark>[\s.,])\d{3}((?P=mark)\d{3})*((?!(?P=mark))[.,]\d+)?")
 
@@ -24,15 +25,19 @@ def read_numbers(
 ) -> pd.DataFrame:
     """Finite numbers. Whatever else is allowed is NaN; the rest is refused by line, with the ``hint``."""
     cells = table[[columns.named_column(source, table, name) for name in names]]
+    has_decimal_commas = False
     try:
         numbers = cells.to_numpy().astype(float)
     except ValueError:
-        numbers = np.transpose([_parse(source, cells.iloc[:, column]) for column in range(len(names))])
+        has_decimal_commas = any(_DECIMAL_COMMA.fullmatch(cell) for cell in cells.to_numpy().flat if "," in cell)
+        numbers = np.transpose([_parse(source, texts, has_decimal_commas) for _, texts in cells.items()])
     for column in () if allow == "anything" else np.flatnonzero(~np.isfinite(numbers).all(axis=0)):
         texts = cells.iloc[:, column] if allow == "gaps" else columns.filled(source, cells.iloc[:, column])
         bad = ~np.isfinite(numbers[:, column]) & ~(columns.gaps(texts) & (allow == "gaps"))
         columns.refuse_rows(source, texts, bad, f"is not a number{hint}")
-    _refuse_thousands_points(source, cells, numbers)
+    if has_decimal_commas or table.attrs.get("reading") in (";", "\t", "|"):
+        for _, texts in cells.items():
+            _refuse_thousands_points(source, texts, has_decimal_commas)
     return pd.DataFrame(numbers, range(len(table)), names)
 
 
@@ -58,22 +63,19 @@ def _number(text: str) -> float:
         return np.nan
 
 
-def _refuse_thousands_points(source: Path, cells: pd.DataFrame, numbers: np.ndarray) -> None:
-    """Among whole numbers such as 950, a cell 1.031 is probably 1031."""
-    whole = numbers == np.rint(numbers)
-    hundreds, units = whole & (numbers >= 100), ~whole & (numbers > 1) & (numbers < 10)
-    for column in np.flatnonzero(hundreds.any(axis=0) & units.any(axis=0)):
-        texts = cells.iloc[:, column]
-        doubtful = texts.str.fullmatch(_MAYBE_THOUSANDS % r"\.")
-        if (doubtful | texts.str.fullmatch(r"-?\d{1,3}") | columns.gaps(texts)).all():
-            columns.refuse_rows(source, texts, doubtful, "may have a thousands point; save it without one")
+def _refuse_thousands_points(source: Path, cells: pd.Series, has_decimal_commas: bool) -> None:
+    """Beside decimal commas, or among whole numbers such as 950, a cell 1.031 is probably 1031."""
+    may_be_thousands = re.compile(_MAYBE_THOUSANDS % r"\.").fullmatch
+    with_point = [cell for cell in cells.tolist() if "." in cell and "," not in cell and cell != "."]
+    if not with_point or not all(map(may_be_thousands, with_point)):
+        return
+    if has_decimal_commas or cells.str.fullmatch(r"-?\d{2,3}").any():
+        problem = "may have a thousands point; save it without one, or else with a fourth decimal"
+        columns.refuse_rows(source, cells, cells.isin(with_point), problem)
 
 
-def _parse(source: Path, cells: pd.Series) -> np.ndarray:
-    if "," in "".join(cells):
-        doubtful, has_comma = cells.str.fullmatch(_MAYBE_THOUSANDS % ","), cells.str.contains(",", regex=False)
-        if cells.str.contains(".", regex=False).any() or not (has_comma & ~doubtful).any():
-            columns.refuse_rows(
-                source, cells, doubtful, "may have a decimal comma or a thousands mark; save it with a decimal point"
-            )
+def _parse(source: Path, cells: pd.Series, has_decimal_commas: bool) -> np.ndarray:
+    if "," in (joined := "".join(cells)) and ("." in joined or not has_decimal_commas):
+        problem = "may have a decimal comma or a thousands mark; save it with a decimal point"
+        columns.refuse_rows(source, cells, cells.str.fullmatch(_MAYBE_THOUSANDS % ","), problem)
     return as_numbers(cells)

@@ -40,7 +40,7 @@ def describe_rows(source: Path, table: pd.DataFrame, paths: pd.Series, asked: Co
     if asked.group_pattern:
         rows["group"] = columns.one_spelling(match_groups(source, paths, asked.group_pattern))
         grouped_by = f"the pattern {asked.group_pattern}"
-    elif group := columns.find_group_column(source, others, asked.group):
+    elif group := _group_column(source, others, asked.group):
         rows["group"], roles["group"] = _names(source, table[group]), group
         grouped_by = BY_FOLDERS if source.is_dir() else f"the column {group!r}"
     else:
@@ -89,6 +89,10 @@ def _label_column(source: Path, table: pd.DataFrame, asked: Columns) -> str:
             "Name the one that holds the classes with --label, or a survival outcome with --time and --event."
         )
     return label
+
+
+def _group_column(source: Path, table: pd.DataFrame, asked: str | None) -> str | None:
+    return columns.find_group_column(source, table, asked) or (None if asked else columns.find_specimen_column(table))
 
 
 def _names(source: Path, cells: pd.Series) -> pd.Series:

@@ -4,6 +4,7 @@ import os
 import unicodedata
 from collections.abc import Iterable
 from dataclasses import replace
+from itertools import takewhile
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -160,7 +161,20 @@ def path_cells(source: Path, table: pd.DataFrame, asked: Columns) -> pd.Series:
             + " To predict CT candidates, give the scans and --candidates."
             * is_candidate_table(table)
         )
-    return table[column].str.replace("\\", "/").map(lambda path: _as_stored(source.parent, path))
+    paths = _from_windows(source.parent, table[column].str.replace("\\", "/"))
+    return paths.map(lambda path: _as_stored(source.parent, path))
+
+
+def _from_windows(folder: Path, paths: pd.Series) -> pd.Series:
+    """Whole paths from a Windows machine lose as much of their common start as it takes to find them in the folder."""
+    is_whole = paths.str.match(r"[A-Za-z]:/|//")
+    parts = [path.split("/") for path in paths[is_whole]]
+    shared = takewhile(lambda names: len(set(names)) == 1, zip(*parts, strict=False))
+    for n_dropped in range(len(list(shared)) + 1):
+        tails = ["/".join(each[n_dropped:]) for each in parts]
+        if any(os.path.isfile(folder / _as_stored(folder, tail)) for tail in tails[:100]):  # noqa: PTH113
+            return paths.mask(is_whole, pd.Series(tails, paths.index[is_whole]))
+    return paths
 
 
 def _as_stored(folder: Path, path: str) -> str:

@@ -4,11 +4,13 @@ import csv
 import io
 import re
 import zipfile
+from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 import pandas as pd
 
 from coldbelief.errors import InputError
@@ -17,6 +19,7 @@ SUFFIXES = frozenset({".csv", ".tsv", ".txt", ".xlsx"})
 MAX_BYTES = 1_000_000_000
 MAX_ROWS = 10_000_000
 _HEADER_WITHIN = 50
+_LINE = re.compile(r"[^\r\n]+(\r\n?|\n)?|\r\n?|\n")
 
 Line = tuple[int, list[str]]
 Reading = Callable[[bool], Iterator[Line]]
@@ -29,70 +32,90 @@ def plain(name: str) -> str:
 
 
 def read_table(path: Path, expected: Iterable[str]) -> pd.DataFrame:
-    """Stripped text cells, indexed by line number.
+    """Stripped text cells, indexed by line number. ``attrs["reading"]`` is the separator, or the sheet's title.
 
-    The header is the first row that has one of the ``expected`` names, whatever the separator and whatever
+    The header is the first of the rows that have the most ``expected`` names, whatever the separator and whatever
     stands above it. Without such a row, it is the widest of the first rows.
     """
-    wanted = {plain(name) for name in expected}
+    wanted, is_workbook = {plain(name) for name in expected}, path.suffix.lower() == ".xlsx"
     try:
         if path.stat().st_size > MAX_BYTES:
             raise InputError(f"{path} is larger than the limit for tables, {MAX_BYTES:,} bytes.")
-        readings = _sheets(path) if path.suffix.lower() == ".xlsx" else _separations(path)
-        candidates = [
-            ((not wanted.isdisjoint(map(plain, cells)), sum(map(bool, cells)), -number), cells, reading)
-            for reading in readings
+        readings = _sheets(path) if is_workbook else _separations(path)
+        headers = [
+            _Header(len(wanted & {plain(cell) for cell in cells if not cell.endswith(":")}), number, cells, name)
+            for name, reading in readings.items()
             for number, cells in _first_lines(reading)
         ]
-        if not candidates:
+        if not headers:
             raise InputError(f"{path} is empty.")
-        (_, _, minus_number), header, reading = max(candidates, key=lambda candidate: _rank(*candidate[0]))
-        if path.suffix.lower() == ".xlsx" and any(
-            cells == header and other is not reading for _, cells, other in candidates
-        ):
-            raise InputError(f"{path} has several sheets with the same columns. Put their rows in one sheet.")
-        lines = [(number, cells) for number, cells in reading(True) if number > -minus_number and any(cells)]
+        best = max(headers, key=_Header.rank)
+        if is_workbook and len(sheets := {each.reading for each in headers if each.rivals(best)}) > 1:
+            raise InputError(
+                f"{path} has several sheets that could be the table: {', '.join(map(repr, sorted(sheets)))}. "
+                "Save its rows as one sheet, in a file of their own."
+            )
+        below = (line for line in readings[best.reading](True) if line[0] > best.number)
+        table = _frame(path, best.cells, (line for line in below if any(line[1]) and line[1] != best.cells))
     except (OSError, csv.Error, zipfile.BadZipFile, KeyError, SyntaxError) as error:
         raise InputError(f"{path} cannot be read as a table: {getattr(error, 'strerror', None) or error}.") from error
-    return _frame(path, header, lines)
+    table.attrs["reading"] = best.reading
+    return table
 
 
-def _rank(named: bool, width: int, earliness: int) -> tuple[int, ...]:
-    # A row of one cell can be a title that happens to be a column's name.
-    return (named, width > 1, earliness, width) if named else (named, width, earliness)
+class _Header(NamedTuple):
+    """A row that may be the header."""
+
+    n_expected: int
+    number: int
+    cells: list[str]
+    reading: str
+
+    def rank(self) -> tuple[int, ...]:
+        # A row of one cell can be a title that happens to be a column's name.
+        width = sum(map(bool, self.cells))
+        return (self.n_expected, width > 1, -self.number, width) if self.n_expected else (0, width, -self.number)
+
+    def rivals(self, best: "_Header") -> bool:
+        return self.rank()[:2] == best.rank()[:2]
 
 
 def _first_lines(reading: Reading) -> list[Line]:
     return list(islice((line for line in reading(False) if any(line[1])), _HEADER_WITHIN))
 
 
-def _separations(path: Path) -> list[Reading]:
+def _separations(path: Path) -> dict[str, Reading]:
     from bs4.dammit import UnicodeDammit
 
     text = UnicodeDammit(path.read_bytes(), user_encodings=["utf-8", "windows-1252"]).unicode_markup or ""
-
-    if text.count("\n") > MAX_ROWS:
+    if max(text.count("\n"), text.count("\r")) > MAX_ROWS:
         raise InputError(f"{path} has more lines than the limit for tables, {MAX_ROWS:,}.")
 
     def separated_by(separator: str) -> Reading:
+        def parse(**options: Any) -> Any:
+            lines = (match[0] for match in _LINE.finditer(text))
+            return csv.reader(lines, delimiter=separator, skipinitialspace=True, **options)
+
         def lines(strict: bool) -> Iterator[Line]:
-            reader = csv.reader(io.StringIO(text, newline=""), delimiter=separator, skipinitialspace=True)
+            reader, last = parse(), 0
             for cells in reader:
-                if strict and any(_holds_a_row(cell, separator, len(cells)) for cell in cells if "\n" in cell):
-                    raise csv.Error(f"a quotation mark before line {reader.line_num} is never closed")
-                yield reader.line_num, [cell.strip() for cell in cells]
+                # Only a stray quotation mark that swallows other lines does harm.
+                if strict and reader.line_num > last + 1:
+                    try:
+                        deque(parse(strict=True), 0)
+                    except csv.Error:
+                        raise csv.Error(f"a quotation mark in or after line {last + 1} is never closed") from None
+                    strict = False
+                last = reader.line_num
+                yield last, [cell.strip() for cell in cells]
 
         return lines
 
-    return [separated_by(separator) for separator in ",;\t|"]
+    is_from_write_table = re.match(r'"[^"]+" "', text)
+    return {separator: separated_by(separator) for separator in (" " if is_from_write_table else ",;\t|")}
 
 
-def _holds_a_row(cell: str, separator: str, width: int) -> bool:
-    """Whether a quoted cell of several lines has swallowed a line of the table."""
-    return any(line.count(separator) >= width - 1 for line in cell.splitlines()[1:])
-
-
-def _sheets(path: Path) -> list[Reading]:
+def _sheets(path: Path) -> dict[str, Reading]:
     import openpyxl
 
     def lines_of(sheet: Any) -> Reading:
@@ -106,16 +129,13 @@ def _sheets(path: Path) -> list[Reading]:
         if sum(member.file_size for member in archive.infolist()) > MAX_BYTES:
             raise InputError(f"{path} unpacks to more than the limit for tables, {MAX_BYTES:,} bytes.")
     book = openpyxl.load_workbook(io.BytesIO(path.read_bytes()), read_only=True, data_only=True)
-    return [lines_of(sheet) for sheet in book.worksheets]
+    return {sheet.title: lines_of(sheet) for sheet in book.worksheets}
 
 
-def _frame(path: Path, header: list[str], lines: list[Line]) -> pd.DataFrame:
-    lines = [(number, cells) for number, cells in lines if cells != header]
-    if not lines:
-        raise InputError(f"{path} has a header but no rows.")
+def _frame(path: Path, header: list[str], lines: Iterable[Line]) -> pd.DataFrame:
     kept = [index for index, name in enumerate(header) if name]
-    names = [header[index] for index in kept]
-    if repeated := next((name for name, count in pd.Series(names).value_counts().items() if count > 1), None):
+    names, numbers, values = [header[index] for index in kept], [], []
+    if repeated := next((name for name, count in Counter(names).items() if count > 1), None):
         raise InputError(f"{path} has two columns named {repeated!r}.")
     for number, cells in lines:
         if any(cells[kept[-1] + 1 :]):
@@ -123,5 +143,8 @@ def _frame(path: Path, header: list[str], lines: list[Line]) -> pd.DataFrame:
                 f"{path}, line {number}: there are more cells than the header has names (in R, use row.names=FALSE)."
             )
         cells += [""] * (len(header) - len(cells))
-    rows = [[cells[index] for index in kept] for _, cells in lines]
-    return pd.DataFrame(rows, [number for number, _ in lines], names, dtype=object)
+        numbers.append(number)
+        values += [cells[index] for index in kept]
+    if not numbers:
+        raise InputError(f"{path} has a header but no rows.")
+    return pd.DataFrame(np.array(values, object).reshape(-1, len(names)), numbers, names, dtype=object, copy=False)

@@ -18,13 +18,18 @@ def load(path: str | Path) -> Any:
     """The fitted estimator in a file that ``save`` wrote, or in a run folder."""
     path = Path(path)
     if path.is_dir():
+        if not (path / MODEL_FILE).exists():
+            raise InputError(f"{path} has no {MODEL_FILE}. Name a folder that train, or crossval --refit, wrote.")
         path /= MODEL_FILE
     if path.is_file() and path.stat().st_size > MAX_BYTES:
         raise InputError(f"{path} is larger than the limit for a model file, {MAX_BYTES:,} bytes.")
-    with read_tensors(path, "model") as (tensors, metadata):
-        description = json.loads(metadata["coldbelief"])
-        if description["format"] > FORMAT_VERSION:
+
+    def refuse_newer(metadata: dict[str, str]) -> None:
+        if (description := json.loads(metadata["coldbelief"]))["format"] > FORMAT_VERSION:
             raise InputError(f"{path} was saved by a newer coldbelief ({description['version']}). Upgrade to open it.")
+
+    with read_tensors(path, "model", refuse_newer) as (tensors, metadata):
+        description = json.loads(metadata["coldbelief"])
         if not all(tensor.isfinite().all() for tensor in tensors.values()):
             raise InputError(f"{path} is damaged: it holds values that are not finite.")
         return _unfitted(path, description)._revive(tensors, description)
@@ -35,6 +40,8 @@ def _unfitted(path: Path, description: dict[str, Any]) -> Estimator:
     if not (isinstance(kind, type) and issubclass(kind, Estimator)):
         raise InputError(f"{path} holds a {description['estimator']}, which this coldbelief does not have.")
     settings = {name: tuple(each) if isinstance(each, list) else each for name, each in description["settings"].items()}
+    if unknown := sorted(settings.keys() - kind._get_param_names()):
+        raise InputError(f"{path} has the setting {unknown[0]!r}, from a newer coldbelief. Upgrade to open it.")
     if "sampler" in settings:
         settings["sampler"] = from_json(settings["sampler"])
     if "head" in settings:

@@ -5,6 +5,7 @@ import os
 import sys
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import cache
 from itertools import pairwise
 from pathlib import Path
@@ -36,7 +37,10 @@ def kernel(*variant: object) -> Callable[[Any], Any]:
     def decorate(function: Any) -> Any:
         # Numba's cache watches only a function's own file, so the code it inlines is part of its name.
         function.__qualname__ = "_".join(map(str, (function.__name__, *variant, _shared_code_digest())))
-        return numba.njit(cache=True, nogil=True, **_OPTIONS)(function)
+        compiled = numba.njit(nogil=True, **_OPTIONS)(function)
+        with suppress(RuntimeError):  # neither the package's folder nor the user's cache can be written
+            compiled.enable_caching()
+        return compiled
 
     return decorate
 

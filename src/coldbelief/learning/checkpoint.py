@@ -2,7 +2,7 @@
 
 import time
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -58,16 +58,20 @@ class Checkpoint:
 
 def write_tensors(path: Path, tensors: Mapping[str, Tensor], metadata: dict[str, str]) -> None:
     separate = {name: tensor.detach().cpu().contiguous().clone() for name, tensor in tensors.items()}
-    write_atomically(path, safetensors.torch.save(separate | {_CHECKSUM: _checksum(separate)}, metadata))
+    write_atomically(path, safetensors.torch.save(separate | {_CHECKSUM: _checksum(separate, metadata)}, metadata))
 
 
 @contextmanager
-def read_tensors(path: Path, kind: str) -> Iterator[tuple[Tensors, dict[str, str]]]:
+def read_tensors(
+    path: Path, kind: str, first_check: Callable[[dict[str, str]], None] | None = None
+) -> Iterator[tuple[Tensors, dict[str, str]]]:
     """A file's tensors and metadata. Whatever the block finds missing or misshapen is reported as damage."""
     try:
         with safetensors.safe_open(path, "pt") as file:
+            if first_check:
+                first_check(file.metadata())
             content = {name: file.get_tensor(name).clone() for name in file.keys()}, file.metadata()  # noqa: SIM118
-        if not torch.equal(content[0].pop(_CHECKSUM), _checksum(content[0])):
+        if not torch.equal(content[0].pop(_CHECKSUM), _checksum(*content)):
             raise ValueError("its checksum is wrong")
         yield content
     except InputError:
@@ -86,8 +90,8 @@ def read_tensors(path: Path, kind: str) -> Iterator[tuple[Tensors, dict[str, str
         raise InputError(f"{path} is damaged, or is not a coldbelief {kind} ({error!r:.200}).") from error
 
 
-def _checksum(tensors: Mapping[str, Tensor]) -> Tensor:
-    total = 0
+def _checksum(tensors: Mapping[str, Tensor], metadata: dict[str, str]) -> Tensor:
+    total = zlib.crc32("".join(metadata[name] for name in sorted(metadata)).encode())
     for name in sorted(tensors):
         total = zlib.crc32(tensors[name].reshape(-1).numpy().data, total)
     return torch.tensor(total)

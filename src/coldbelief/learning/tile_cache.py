@@ -12,6 +12,7 @@ import numpy as np
 from torch import nn
 
 from coldbelief import __version__
+from coldbelief.errors import ColdbeliefError
 from coldbelief.files import cache_folder, write_atomically
 
 Arrays = dict[str, np.ndarray]
@@ -34,7 +35,13 @@ def cached(content: bytes, model: str, compute: Callable[[], Arrays]) -> Path:
     for name, array in arrays.items():
         records[name] = array
     np.save(encoded, records)
-    write_atomically(path, encoded.getvalue())
+    try:
+        write_atomically(path, encoded.getvalue())
+    except OSError as error:
+        raise ColdbeliefError(
+            f"Tiles cannot be cached in {path.parent}: {error.strerror}. Set COLDBELIEF_CACHE to a folder that you "
+            "can write, and that has room."
+        ) from error
     return path
 
 

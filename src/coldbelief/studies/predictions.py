@@ -83,7 +83,7 @@ def combine(table: pd.DataFrame, members: Sequence[np.ndarray], model: Any, own_
     is_ok = rows["status"] == OK if "status" in rows else pd.Series(True, rows.index)
     counts = (is_ok | ~is_ok.groupby(owner).transform("any")).to_numpy()
     grouped = rows[counts].groupby(owner[counts])
-    means = grouped.mean(numeric_only=True)
+    means = grouped[[name for name in rows if name not in ("status", "prediction", "risk_group")]].mean()
     if not is_survival(model):
         means = class_table(model, means.to_numpy(), own_threshold=own_threshold)
     elif "risk_group" in table:

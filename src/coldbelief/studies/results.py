@@ -141,11 +141,13 @@ def _tables(data: Dataset, levels: Levels) -> dict[str, pd.DataFrame]:
 
 def _cautions(data: Dataset, unit: str, predicted: Predicted, classes: list[str]) -> Iterator[str]:
     split = predicted.facts["split"]
-    found = "Found {inputs} copies or near-copies in {sets} sets. ".format_map(data.copies) if data.copies else ""
+    found = ""
+    if copies := data.copies:
+        found = f"Found {copies['inputs']} copies or near-copies in {copies['sets']} set{'s' * (copies['sets'] != 1)}. "
     if not data.grouped_by:
         yield (
             f"{found}No groups were given: if several {unit}s come from one patient, these results are too good. "
-            "Name the patient with --group or --group-pattern."
+            "Name the patient with --group for a table's column, or --group-pattern for file names."
         )
     elif data.grouped_by == BY_FOLDERS:
         yield f"{found}The folders within each class were taken to be patients."

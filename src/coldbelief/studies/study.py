@@ -13,7 +13,6 @@ from coldbelief.data.copies import find_copies
 from coldbelief.data.dataset import BY_FOLDERS, Dataset
 from coldbelief.data.splits import Split, check_trainable
 from coldbelief.estimators.tiles import TileDBN
-from coldbelief.progress import log
 from coldbelief.studies.inputs import Inputs, estimator_for, inputs_for_training
 from coldbelief.studies.recipe import Recipe
 
@@ -97,10 +96,6 @@ def with_copies_grouped(data: Dataset, inputs: Inputs) -> Dataset:
     rows = data.rows.assign(copy=equal if prints is None else find_copies(prints))
     sizes = rows["copy"].value_counts()
     copies = {"inputs": int(sizes[sizes > 1].sum()), "sets": int((sizes > 1).sum()), "largest": int(sizes.max())}
-    if copies["sets"]:
-        log.info(
-            "Found %d %ss that are copies or near-copies, in %d sets.", copies["inputs"], inputs.unit, copies["sets"]
-        )
     if data.grouped_by and (rows.groupby("copy")["group"].transform("nunique") > 1).mean() <= 0.5:
         return replace(data, rows=rows, copies=copies)
     sides = [name for name in ("fold", "split", "block") if name in rows]

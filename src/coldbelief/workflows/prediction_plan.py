@@ -48,12 +48,6 @@ class Plan:
         slides, has_scans = [entry for entry in entries if entry.is_slide], any(entry.scan for entry in entries)
         if slides:
             require_scale(self.model.image_format_, slides[0].name)
-        if has_scans:
-            from coldbelief.studies.nodules import patch_cut
-
-            patch_cut(self.model)
-            if len(self.model.classes_) != 2:
-                raise InputError(f"A scan needs a model of two classes, and this one has {len(self.model.classes_)}.")
         if self.candidates and not has_scans:
             raise InputError("--candidates are points in CT scans, and no input is a scan.")
         if self.heatmaps and not slides:
@@ -95,7 +89,7 @@ class Plan:
         if is_scan(source) and (
             needs.ct or not (might_be_tissue or (source.is_dir() and find_images(source, quiet=True)))
         ):
-            yield from (Entry(scan.name, scan=scan) for scan in find_scans(source))
+            yield from (Entry(scan.name, scan=scan) for scan in self._scans(source))
             if source.is_dir() and find_images(source, quiet=True):
                 log.warning("%s holds scans, so its image files were skipped. Name those on their own.", source)
             return
@@ -109,11 +103,20 @@ class Plan:
                 continue
             patient = listing.patients[index] if listing.patients else ""
             if needs.ct and files and is_scan(files[index]):
-                scans = find_scans(files[index]) if files[index].exists() else []
+                scans = self._scans(files[index]) if files[index].exists() else []
                 yield from (Entry(name if len(scans) == 1 else scan.name, patient, scan=scan) for scan in scans)
                 if scans:
                     continue
             yield Entry(name, patient, listing, index, bool(are_slides[index]))
+
+    def _scans(self, source: Path) -> list[Any]:
+        """The model is checked first, so that nobody installs a reader for scans that it cannot take."""
+        from coldbelief.studies.nodules import patch_cut
+
+        patch_cut(self.model)
+        if len(self.model.classes_) != 2:
+            raise InputError(f"A scan needs a model of two classes, and this one has {len(self.model.classes_)}.")
+        return find_scans(source)
 
     def _slides_job(self, entries: Sequence[Entry], stem: Path | None) -> Job:
         slides = [entry.listing.inputs.slide(entry.index_in_listing, self.overlap) for entry in entries]
