@@ -41,7 +41,8 @@ def commands(folder):
 
 def write_inputs(table, folder, count):
     folder.mkdir(parents=True)
-    source = pd.read_csv(table).sort_values("group", key=lambda groups: pd.util.hash_pandas_object(groups, index=False))
+    source = pd.read_csv(table)
+    source = source.iloc[source.groupby("label")["group"].rank("dense").argsort(kind="stable")]
     chosen = source.iloc[np.arange(count) % len(source)].reset_index(drop=True)
     chosen["path"] = [table.resolve().parent / path for path in chosen["path"]]
     for row in range(len(source), count):

@@ -4,6 +4,7 @@ import json
 import multiprocessing
 import os
 import sys
+import time
 from pathlib import Path
 
 import numpy as np
@@ -64,9 +65,11 @@ for words in commands:
     expected, n_landed, n_runs = contents(folder / f"{name}-whole"), 0, 0
     while n_landed < n_kills:
         out, n_runs = folder / f"{name}-{n_runs}", n_runs + 1
+        started = time.monotonic()
         while not finishes(words, out, rng.uniform(0, 0.7) * seconds if n_landed < n_kills else None):
             n_landed += 1
             if Path("metrics.json") in contents(out):
                 break
+        seconds = min(seconds, time.monotonic() - started)  # the first run also compiled
         assert contents(out) == expected, f"{out} differs from an uninterrupted run"
     print(f"{name}: {n_landed} kills in {n_runs} runs, whose {len(expected)} files all came out the same", flush=True)

@@ -14,6 +14,8 @@ from sklearn.datasets import load_iris
 from coldbelief import load
 from coldbelief.data.generated import draw_tissue
 from coldbelief.data.images import read_image
+from coldbelief.learning.image_scorer import ImageScorer
+from coldbelief.studies import fitting
 from coldbelief.workflows import prediction_jobs, prediction_plan, run_folder
 
 QUICK = ["--layers", "8,12", "--epochs", "2", "--pretrain-updates", "5"]
@@ -165,6 +167,20 @@ def test_results_and_running_commands_are_not_disturbed(run, cli, tissue, tmp_pa
         assert "Another coldbelief command" in cli("train", tissue, "--out", tmp_path, status=2)
 
 
+def test_an_interrupted_evaluation_scores_no_image_twice(run, cli, tissue, tmp_path, monkeypatch):
+    def interrupt(*arguments):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(fitting, "_IMAGES_A_PART", 40)
+    with monkeypatch.context() as patch:
+        patch.setattr(run_folder, "begin_writing", interrupt)
+        cli("evaluate", run, tissue, "--out", tmp_path, status=130)
+    monkeypatch.delattr(ImageScorer, "score_images")
+    cli("evaluate", run, tissue, "--out", tmp_path)
+    first, again = (pd.read_csv(folder / "predictions.csv").iloc[:, :6] for folder in (run, tmp_path))
+    pd.testing.assert_frame_equal(again, first)
+
+
 def test_a_full_disk_is_reported_and_the_same_command_finishes(run, cli, tissue, tmp_path, monkeypatch):
     def full(path, content):
         raise OSError(28, "No space left on device", str(path))
@@ -173,6 +189,7 @@ def test_a_full_disk_is_reported_and_the_same_command_finishes(run, cli, tissue,
         patch.setattr(run_folder, "write_atomically", full)
         assert "Make room there" in cli("train", tissue, "--out", tmp_path, *QUICK, status=2)
     assert f"remove {tmp_path / '.unfinished'}" in cli("train", tissue, "--out", tmp_path, *CLASSICAL, status=2)
+    monkeypatch.delattr(ImageScorer, "_describe")  # its readout and its predictions were kept
     cli("train", tissue, "--out", tmp_path, *QUICK)
     for name in ("metrics.json", "model.safetensors"):
         assert (tmp_path / name).read_bytes() == (run / name).read_bytes()

@@ -14,7 +14,8 @@ EXAMPLES = {page.name: "\n".join(re.findall(r"```python\n(.*?)```", page.read_te
 
 
 @pytest.mark.parametrize("page", [name for name, code in EXAMPLES.items() if code])
-def test_examples_run(page):
+def test_examples_run(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     exec(compile(EXAMPLES[page], page, "exec"), {"__name__": "example"})
 
 

@@ -52,6 +52,7 @@ def check_trainable(data: Dataset) -> None:
         )
     if sizes.min() < MIN_GROUPS:
         unit = f"groups (by {data.grouped_by})" if data.grouped_by else "rows"
+        unit += ", with copies counted once" if not data.grouped_by and data.copies and data.copies["sets"] else ""
         raise InputError(
             f"{data.source} has too few {unit}: class {sizes.idxmin()!r} has {sizes.min()}, and each class needs "
             f"{MIN_GROUPS}, for training, validation and testing."

@@ -202,7 +202,9 @@ class ConvDBNClassifier(StackClassifier):
         self._first_layer, self.pretrained_filters_ = (layers[0] if layers else None), network.first_filters()
         with reproducible_threads():
             self._finetune(scorer, CropTask(images, labels, held, held_labels, viewer), seed, folder)
-            held_logits = scorer.finish(images, labels, held, held_labels, seed)
+            held_logits = scorer.finish(
+                images, labels, held, held_labels, seed, self._later_checkpoint(folder, "readout")
+            )
         self.threshold_ = None
         if (positive := self._positive_index) is not None and (network.keeps_position or self.sensitivity):
             log_odds = held_logits[:, positive] - held_logits[:, 1 - positive]

@@ -79,29 +79,12 @@ class DenseStack(Stack):
         self.rbms_, self.pretraining_ = [], []
         with self._layer_samplers("pcd", shapes, self._pretraining_updates(None)) as samplers:
             for number, (sampler, shape) in enumerate(zip(samplers, shapes, strict=False), 1):
-                X = (
-                    self.rbms_[-1].transform(X)
-                    if self.rbms_
-                    else self._examples(X).rows().map(lambda rows: rows).numpy()
-                )
+                X = self.rbms_[-1].transform(X) if self.rbms_ else self._examples(X).rows().map(Tensor.float).numpy()
                 visible = "binary" if isinstance(shape, BinaryRBM) else "gaussian"
-                rbm = RBM(
-                    shape.n_hidden,
-                    visible=visible,
-                    standardise=False,
-                    sampler=sampler,
-                    random_state=derive_seed(seed, f"layer {number}"),
-                )
-                n_updates = self._pretraining_updates(
-                    None if isinstance(sampler, Annealer) else updates_per_epoch(len(X), rbm.batch_size)
-                )
-                rbm._fit(
-                    rbm._validate(X, reset=True),
-                    n_updates,
-                    rbm.random_state,
-                    folder.within(f"layer-{number}"),
-                    f"layer {number}",
-                )
+                rbm = _layer(shape.n_hidden, visible, sampler, derive_seed(seed, name := f"layer {number}"))
+                per_epoch = None if isinstance(sampler, Annealer) else updates_per_epoch(len(X), rbm.batch_size)
+                n_updates, checkpoint = self._pretraining_updates(per_epoch), folder.within(f"layer-{number}")
+                rbm._fit(rbm._validate(X, reset=True), n_updates, rbm.random_state, checkpoint, name)
                 self.rbms_.append(rbm)
                 self.pretraining_.append(describe_layer(sampler, rbm._model(), rbm.history_))
 
@@ -134,7 +117,11 @@ class DenseStack(Stack):
         self.rbms_, sizes = [], self._sizes(1)
         for depth, (visible, seed) in enumerate(fitted["rbms"]):
             sampler = self.pretraining_[depth]["sampler"] if self.sampler == "auto" else self.sampler
-            rbm = RBM(sizes[depth + 1], visible=visible, standardise=False, sampler=sampler, random_state=seed)
+            rbm = _layer(sizes[depth + 1], visible, sampler, seed)
             rbm.n_features_in_ = sizes[depth]
             rbm._restore(unnest(tensors, f"rbm{depth}"), {"visible_": visible})
             self.rbms_.append(rbm)
+
+
+def _layer(n_hidden: int, visible: str, sampler: Any, seed: int) -> RBM:
+    return RBM(n_hidden, visible=visible, standardise=False, sampler=sampler, random_state=seed)

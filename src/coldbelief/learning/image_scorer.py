@@ -12,6 +12,7 @@ from torch.nn import functional
 from coldbelief.errors import UnusableImageError
 from coldbelief.learning.batches import stream
 from coldbelief.learning.calibration import calibrate
+from coldbelief.learning.checkpoint import Checkpoint, nest, unnest
 from coldbelief.learning.convnet import ConvNet
 from coldbelief.learning.familiarity import Familiarity
 from coldbelief.learning.images import ImageFormat, ImageStore, as_fractions, formatter
@@ -56,9 +57,14 @@ class ImageScorer(nn.Module):
         self.register_buffer("colour_share", torch.tensor(_COLOUR_SHARE))
 
     def finish(
-        self, images: ImageStore, labels: np.ndarray, held: ImageStore, held_labels: np.ndarray, seed: int
-    ) -> np.ndarray:
+        self, images: ImageStore, labels: np.ndarray, held: ImageStore, held_labels: np.ndarray, seed: int,
+        checkpoint: Checkpoint,
+    ) -> np.ndarray:  # fmt: skip
         """Fit all but the network. Returns the calibrated logits of the validation images."""
+        if saved := checkpoint.load():
+            self.load_state_dict(unnest(saved, "scorer"))
+            self.blend = saved["blend"].numpy()
+            return saved["logits"].numpy()
         order = stream(seed, "readout").permutation(len(labels))
         order = order[np.argsort(labels[order], kind="stable")]
         chosen = order[np.linspace(0, len(order) - 1, min(len(order), MAX_ROWS)).round().astype(int)]
@@ -74,7 +80,9 @@ class ImageScorer(nn.Module):
             else:
                 self.colour_share.fill_(_COLOUR_SHARE)
         self.blend = calibrate(scores, held_labels, self.blend)
-        return self.blend @ scores
+        results = {"blend": torch.tensor(self.blend), "logits": torch.tensor(self.blend @ scores)}
+        checkpoint.save(nest(scorer=self.state_dict()) | results)
+        return results["logits"].numpy()
 
     def score_images(self, images: Any) -> tuple[np.ndarray, np.ndarray]:
         """Logits and statuses. Each image goes through alone, so that no other can change its result."""
@@ -95,7 +103,7 @@ class ImageScorer(nn.Module):
     def score_slide(self, slide: Any) -> TileMap:
         with reproducible_threads():
             entry = cached(
-                slide.key, f"{self._digest} {self.format}",
+                slide.key, f"{self.digest} {self.format}",
                 lambda: describe_tiles(open_tiles(slide, self.format), self.format, partial(self._score, is_tile=True)),
             )  # fmt: skip
         found = read_entry(entry)
@@ -110,7 +118,7 @@ class ImageScorer(nn.Module):
         return logits, crop / 2 / zoom - 0.5, self.network.stride / zoom
 
     @cached_property
-    def _digest(self) -> str:
+    def digest(self) -> str:
         return f"{digest_of(self)} {self.blend.tolist()} {self.turns}"
 
     def _fit_readouts(self, images: ImageStore, labels: np.ndarray, seed: int) -> np.ndarray:

@@ -88,4 +88,4 @@ def _run(study: Study, timeline: Timeline, checkpoint: Path | None, job: _Job) -
     if not len(job.test):
         return fitted, {}
     facts = study.data.rows.assign(split=sides_of(study, job.split), fold=job.fold, repeat=job.repeat)
-    return fitted, fitted.predict(study.data, study.inputs, facts.iloc[job.test], timeline)
+    return fitted, fitted.predict(study.data, study.inputs, facts.iloc[job.test], timeline, folder)

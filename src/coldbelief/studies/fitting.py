@@ -11,14 +11,19 @@ import pandas as pd
 
 from coldbelief.data.dataset import Dataset
 from coldbelief.data.splits import Split, sample_with_every_class
+from coldbelief.errors import UnusableImageError
+from coldbelief.estimators.conv import ConvDBNClassifier
 from coldbelief.labels import positive_class
+from coldbelief.learning.images import ImageStore
 from coldbelief.studies.baseline import MAX_ROWS, LinearBaseline, plain_features
 from coldbelief.studies.cox_baselines import CoxBaseline, fit_cox_baselines
 from coldbelief.studies.inputs import Inputs
 from coldbelief.studies.predictions import Timeline, at_times, class_table, combine, head_inputs, head_of, tabulate
 from coldbelief.studies.study import Study, pools_tiles
+from coldbelief.studies.trials import Outcome, TrialRunner
 
 SCORED = "test"
+_IMAGES_A_PART = 256
 
 
 class Predicted(NamedTuple):
@@ -60,10 +65,12 @@ class Fitted:
     positive: str | None
     fingerprints: np.ndarray | None = None
 
-    def predict(self, data: Dataset, inputs: Inputs, facts: pd.DataFrame, timeline: Timeline) -> Levels:
+    def predict(
+        self, data: Dataset, inputs: Inputs, facts: pd.DataFrame, timeline: Timeline, checkpoint: Path | None = None
+    ) -> Levels:
         """``facts`` are some of the data's rows, each with its ``split``."""
         rows = facts.index.to_numpy()
-        levels = {"inputs": self._predicted(data, inputs.take(rows), facts, timeline)}
+        levels = {"inputs": self._predicted(data, inputs.take(rows), facts, timeline, checkpoint)}
         for name, keys in _levels(data).items():
             members = list(facts.reset_index(drop=True).groupby(keys, sort=False).indices.values())
             if not members:
@@ -80,7 +87,9 @@ class Fitted:
                 levels[name] = Predicted(firsts, combine(table, members, self.model), others)
         return levels
 
-    def _predicted(self, data: Dataset, X: Any, facts: pd.DataFrame, timeline: Timeline) -> Predicted:
+    def _predicted(
+        self, data: Dataset, X: Any, facts: pd.DataFrame, timeline: Timeline, checkpoint: Path | None = None
+    ) -> Predicted:
         covariates = None if data.covariates is None else data.covariates.loc[facts.index]
         baselines = {}
         for name, baseline in self.baselines.items():
@@ -92,7 +101,24 @@ class Fitted:
             elif (plain := plain_features(self.model, X)) is not None:
                 probabilities = np.concatenate([baseline.predict_proba(chunk) for chunk in plain.chunks])
                 baselines[name] = class_table(self.model, probabilities, own_threshold=False)
+        if isinstance(self.model, ConvDBNClassifier) and isinstance(X, ImageStore):
+            return Predicted(facts, _tabulate_in_parts(self.model, X, checkpoint), baselines)
         return Predicted(facts, tabulate(self.model, X, covariates, timeline), baselines)
+
+
+def _tabulate_in_parts(model: ConvDBNClassifier, images: ImageStore, checkpoint: Path | None) -> pd.DataFrame:
+    """So that an interrupted command keeps them. Other models are quick, or have the cache of tiles."""
+
+    def part(rows: range) -> Outcome:
+        try:
+            return tabulate(model, images.subset(np.array(rows)), None, Timeline()).to_dict("list")
+        except UnusableImageError as error:
+            raise UnusableImageError(rows[error.index], error.problem) from None
+
+    depends_on = model.scorer_.digest, model.threshold_, model.classes_.tolist(), images.digests.tobytes().hex()
+    runner = TrialRunner(part, hashlib.sha256(repr(depends_on).encode()).hexdigest(), checkpoint, spreads=False)
+    parts = [range(len(images))[start : start + _IMAGES_A_PART] for start in range(0, len(images), _IMAGES_A_PART)]
+    return pd.concat(map(pd.DataFrame, runner.run("Predicting", parts)), ignore_index=True)
 
 
 def _levels(data: Dataset) -> dict[str, list[str]]:

@@ -41,7 +41,7 @@ def train_and_test(
         raise InputError("These settings were tuned on groups that would now be test data. Split as tune did.")
     with opened(recipe.chosen_sampler):
         fitted = fit_split(study, split, recipe.seed, checkpoint)
-    levels = fitted.predict(data, inputs, data.rows.assign(split=sides_of(study, split)), timeline)
+    levels = fitted.predict(data, inputs, data.rows.assign(split=sides_of(study, split)), timeline, checkpoint)
     result = assemble("Training", data, inputs, levels, [fitted], timeline, split=split.description, seed=recipe.seed)
     return result, for_keeping(study, fitted, split)
 
@@ -58,7 +58,7 @@ def for_keeping(study: Study, fitted: Fitted, split: Split) -> Fitted:
     return fitted if prints is None else replace(fitted, fingerprints=prints[split.used])
 
 
-def evaluate(data: Dataset, fitted: Fitted, recipe: Recipe) -> Result:
+def evaluate(data: Dataset, fitted: Fitted, recipe: Recipe, checkpoint: Path | None = None) -> Result:
     """Inputs that the model has seen, their near-copies, and the rest of their groups are predicted but not scored."""
     if data.is_survival != is_survival(fitted.model):
         needs = "labels, not --time and --event" if data.is_survival else "--time and --event"
@@ -77,7 +77,7 @@ def evaluate(data: Dataset, fitted: Fitted, recipe: Recipe) -> Result:
     seen |= (pd.Series(seen).groupby(groups).transform("mean") > _CHANCE_COPIES * are_patches).to_numpy()
     facts = data.rows.assign(split=np.where(inputs.empty, "no_tissue", np.where(seen, "seen", "test")))
     result = assemble(
-        "Evaluation", data, inputs, fitted.predict(data, inputs, facts, timeline), [fitted], timeline,
+        "Evaluation", data, inputs, fitted.predict(data, inputs, facts, timeline, checkpoint), [fitted], timeline,
         split=f"every {inputs.unit} that is new to the model for testing", seed=recipe.seed,
     )  # fmt: skip
     result.metrics["cautions"] += covariate_cautions(fitted.model, data.covariates)

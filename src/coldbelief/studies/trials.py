@@ -13,7 +13,7 @@ from scipy import stats
 
 from coldbelief.files import write_atomically
 from coldbelief.parallel import spread
-from coldbelief.progress import listening
+from coldbelief.progress import listening, track
 
 Outcome = dict[str, Any]
 
@@ -29,6 +29,7 @@ class TrialRunner:
     function: Callable[[Any], Outcome]
     fingerprint: str
     folder: Path | None = None
+    spreads: bool = True
     _done: dict[str, Outcome] = field(default_factory=dict)
 
     def run(self, task: str, trials: Sequence[Any]) -> list[Outcome]:
@@ -37,7 +38,9 @@ class TrialRunner:
         ]
         new = {key: trial for key, trial in zip(keys, trials, strict=True) if key not in self._done}
         jobs = [(trial, self.folder and self.folder / f"{key}.json") for key, trial in new.items()]
-        self._done.update(zip(new, list(spread(task, partial(_once, self.function), jobs)), strict=True))
+        work = partial(_once, self.function)
+        outcomes = spread(task, work, jobs) if self.spreads else track(task, map(work, jobs), len(jobs))
+        self._done.update(zip(new, list(outcomes), strict=True))
         return [self._done[key] for key in keys]
 
 

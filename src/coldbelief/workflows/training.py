@@ -65,11 +65,11 @@ def evaluate(
 
     Of the recipe, only ``positive``, ``horizons`` and the ``seed`` of the bootstrap count.
     """
-    with studying(out, recipe) as (_, recipe):
+    with studying(out, recipe) as (work, recipe):
         fitted = read_fitted(Path(run))
         ready_to_predict(fitted.model, run, trained_mpp)
         dataset = read_dataset(Path(data), columns or Columns(), needs_of(fitted.model))
-        result = holdout.evaluate(dataset, fitted, recipe)
+        result = holdout.evaluate(dataset, fitted, recipe, work)
         write_result(Path(out), result, None)
     return result.metrics
 
