@@ -31,6 +31,7 @@ from coldbelief.learning.views import random_views
 from coldbelief.models import Model
 
 _LARGEST_PATCH = 96
+_FEWEST_CHECKS = 4
 _EPOCHS = {False: 44, True: 36}
 
 
@@ -300,7 +301,10 @@ class ConvDBNClassifier(StackClassifier):
     def _finetune(self, scorer: ImageScorer, task: CropTask, seed: int, folder: Checkpoint) -> None:
         n_epochs = _EPOCHS[scorer.network.keeps_position] if self.max_epochs is None else self.max_epochs
         n_updates = n_epochs * max(updates_per_epoch(task.n_rows, self.batch_size), 11)
-        schedule = Schedule(n_updates, self.batch_size, self.learning_rate, self.weight_decay, n_shards=2)
+        n_checks = min(Schedule.n_checks, max(n_epochs, _FEWEST_CHECKS))
+        schedule = Schedule(
+            n_updates, self.batch_size, self.learning_rate, self.weight_decay, n_shards=2, n_checks=n_checks
+        )
         self.validation_losses_ = finetune(scorer.network, task, schedule, seed, self._later_checkpoint(folder))
         scorer.network.head_bias.data += torch.from_numpy(task.log_priors)
 

@@ -17,6 +17,8 @@ from coldbelief.learning.views import centre, centred_views, texture_views
 
 _LABEL_SMOOTHING = 0.05
 _SAMPLED_ROWS = 12
+# A check passes whole images through the network, so with many of them it would outlast the training that it follows.
+_MOST_CHECKED = 384
 # An epoch has at most this many of any class for each of the rarest, and need not go below the floor.
 _MOST_TO_ONE, _FLOOR = 3, 256
 
@@ -59,6 +61,10 @@ class CropTask:
         starts = [first + np.arange(n) * count // n for first, count, n in zip(firsts, counts, drawn, strict=True)]
         self._bounds = np.append(np.concatenate(starts), len(self.labels))
         self.n_rows = int(drawn.sum())
+        if not self.viewer.centred and len(self.held) > _MOST_CHECKED:
+            places = np.linspace(0, len(self.held) - 1, _MOST_CHECKED).astype(int)
+            checked = np.argsort(self.held_labels, kind="stable")[places]
+            self.held, self.held_labels = self.held.subset(checked), self.held_labels[checked]
         self.log_priors = np.log(counts / drawn) - np.log(counts / drawn).mean()
 
     def loss(self, network: nn.Module, shard: Shard) -> Tensor:
