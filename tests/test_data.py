@@ -95,6 +95,7 @@ def test_a_workbook_reads_like_the_csv(read, tmp_path):
         ('label,a,note\nx,1,"big\ny,2,ok\n', "never closed"),
         ('label,a,note\nx,1,"big\ny,2\nz,3\n', "line 2 is never closed"),
         ('label,a,note\nx,1,"big\ny,2,"small\n', "line 2 is never closed"),
+        ('label,a,note\nx,1,"\ny,2,"\n', "line 2 is never closed"),
         ("label;a\nx;1.250,5\ny;2.400\n", "line 3.*thousands point"),
         ("label;a;b\nx;0,5;12.500\ny;1;24.000\n", "line 2.*thousands point"),
         ("label\ta\nx\t950\ny\t24.000\n", "line 3.*thousands point"),
@@ -118,6 +119,7 @@ def test_thousands_marks_are_read_where_they_can_be_nothing_else(read):
     ("content", "expected"),
     [
         ("label;a;b\nx;-16,140;0,686\ny;248,610;1\n", [-16.14, 248.61]),
+        ("label\ta\nx\t12.345\ny\t15\n", [12.345, 15]),
         ("label,a\nx,104\ny,2.125\n", [104, 2.125]),
         ("label;a\nx;104\ny;2.125\nz;0.5\n", [104, 2.125, 0.5]),
     ],
@@ -129,7 +131,7 @@ def test_the_rest_of_a_table_settles_what_a_mark_means(read, content, expected):
 @pytest.mark.parametrize(("name", "shuffled"), [("X", True), ("...1", True), ("entry", False)])
 def test_row_numbers_with_gaps_are_not_features(read, rng, name, shuffled):
     numbers = rng.permutation(60)[:30] if shuffled else np.arange(30) * 2
-    table = pd.DataFrame({name: numbers, "label": numbers > 30, "count": rng.permutation(30)})
+    table = pd.DataFrame({name: numbers, "label": numbers > 30, "count": np.arange(30) ** 2})
     assert list(read(table.to_csv(index=False)).inputs) == ["count"]
 
 
@@ -140,6 +142,16 @@ def test_without_patients_a_slides_rows_are_a_group(read):
     )
     assert read(table.to_csv(index=False)).grouped_by == "the column 'Slide ID'"
     assert read(table.to_csv(index=False), group="none").grouped_by is None
+    table = table.assign(time=rows // 2, event=1).drop(columns="label").to_csv(index=False)
+    assert read(table, time="time", event="event", features="a").grouped_by == "the column 'specimen'"
+    assert read(table, time="time", event="event", features="a,specimen").grouped_by is None
+
+
+def test_a_summary_sheet_is_not_taken_for_the_table(tmp_path):
+    with pd.ExcelWriter(tmp_path / "t.xlsx") as book:
+        pd.DataFrame({"label": ["x"], "count": [2]}).to_excel(book, sheet_name="Summary", index=False)
+        pd.DataFrame({"label": ["x", "x"], "a": 1, "b": 2}).to_excel(book, startrow=2, index=False)
+    assert list(read_dataset(tmp_path / "t.xlsx", Columns()).inputs) == ["a", "b"]
 
 
 def test_utf8_is_never_mistaken(read):

@@ -25,9 +25,7 @@ SPLIT_NAMES = {
 _PERSON = "(patient|case|subject|participant)"
 _IDENTIFIER = "(id|identifier|uid|uuid|no|nr|num|number|code|barcode|name|key)"
 _GROUP_NAME = re.compile(f"group(id)?s?|pid|mrn|(id)?{_PERSON}s?|(pat|pt|subj|.*{_PERSON}(submitter)?){_IDENTIFIER}s?")
-_SPECIMEN_NAME = re.compile(
-    f"(slide|wsi|specimen|donor|accession){_IDENTIFIER}?|(sample|study|scan|lesion){_IDENTIFIER}"
-)
+_SPECIMEN_NAME = re.compile(f"(slide|wsi|specimen|donor|accession){_IDENTIFIER}?|(sample|study|scan){_IDENTIFIER}")
 _FEWEST_SPECIMENS = 10
 
 
@@ -71,11 +69,11 @@ def find_group_column(source: Path, table: pd.DataFrame, asked: str | None) -> s
     return candidates[0] if candidates else None
 
 
-def find_specimen_column(table: pd.DataFrame) -> str | None:
-    """Without patients, rows from one slide or the like still belong together. Of several columns, the coarsest."""
+def specimen_like(table: pd.DataFrame) -> list[str]:
+    """The columns that name slides or the like, each of several rows, with the coarsest first."""
     named = (name for name in table.columns if _SPECIMEN_NAME.fullmatch(plain(name)) and not gaps(table[name]).any())
     counts = {name: count for name in named if _FEWEST_SPECIMENS <= (count := table[name].nunique()) < len(table)}
-    return min(counts, key=counts.__getitem__, default=None)
+    return sorted(counts, key=counts.__getitem__)
 
 
 def listed(names: Sequence[str] | pd.Index, most: int = 12) -> str:

@@ -6,8 +6,6 @@ from typing import Any, NamedTuple
 
 import pandas as pd
 
-BY_FOLDERS = "the folders within each class"
-
 
 @dataclass(frozen=True)
 class Columns:
@@ -60,6 +58,7 @@ class Dataset:
     With ``split_by``, that column's cells are in ``block``. Survival data has ``time`` and ``event``, and its
     label is "event" or "censored". ``covariates`` has floats with NaN for gaps, or text with None.
     ``mpp``, ``window`` and ``spacing`` are as in `Columns`, and ``independent`` says that no groups are wanted.
+    ``groups_guessed`` says that they are folders or specimens, which nobody said to be patients.
     ``cautions`` and the counts of ``copies`` are for the report.
     """
 
@@ -75,6 +74,7 @@ class Dataset:
     spacing: float | None = None
     independent: bool = False
     copies: dict[str, int] | None = None
+    groups_guessed: bool = False
 
     @property
     def holds_images(self) -> bool:

@@ -43,7 +43,8 @@ def _names_rows(cells: pd.Series) -> bool:
         return False
     numbers = cells.astype(int)
     # Filtering leaves gaps in a count, and sorting shuffles it. Then R's name for it is the only sign.
-    is_count = numbers.is_monotonic_increasing or re.fullmatch(r"X(\.\d+)?|V1", str(cells.name))
+    is_dense = numbers.max() - numbers.min() < 5 * len(cells)
+    is_count = (numbers.is_monotonic_increasing and is_dense) or re.fullmatch(r"X(\.\d+)?", str(cells.name))
     return bool((numbers.diff().iloc[1:] == 1).all() or (len(cells) > 20 and is_count and numbers.is_unique))
 
 

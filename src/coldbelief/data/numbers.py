@@ -69,7 +69,8 @@ def _refuse_thousands_points(source: Path, cells: pd.Series, has_decimal_commas:
     with_point = [cell for cell in cells.tolist() if "." in cell and "," not in cell and cell != "."]
     if not with_point or not all(map(may_be_thousands, with_point)):
         return
-    if has_decimal_commas or cells.str.fullmatch(r"-?\d{2,3}").any():
+    look_whole = any(cell[1] == "." or cell.endswith("0") for cell in with_point)
+    if has_decimal_commas or (look_whole and cells.str.fullmatch(r"\d{3}").any()):
         problem = "may have a thousands point; save it without one, or else with a fourth decimal"
         columns.refuse_rows(source, cells, cells.isin(with_point), problem)
 

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from coldbelief.data import columns
-from coldbelief.data.dataset import BY_FOLDERS, Columns
+from coldbelief.data.dataset import Columns
 from coldbelief.data.numbers import read_column
 from coldbelief.data.outcomes import read_events, read_times
 from coldbelief.errors import InputError
@@ -24,6 +24,7 @@ class Described(NamedTuple):
     rows: pd.DataFrame
     grouped_by: str | None
     roles: dict[str, str]
+    groups_guessed: bool
 
 
 def describe_rows(source: Path, table: pd.DataFrame, paths: pd.Series, asked: Columns) -> Described:
@@ -36,13 +37,14 @@ def describe_rows(source: Path, table: pd.DataFrame, paths: pd.Series, asked: Co
     else:
         roles = {"label": _label_column(source, table, asked)}
         rows["label"] = _names(source, table[roles["label"]])
-    others, grouped_by = table.drop(columns=list(roles.values())), None
+    others, grouped_by, guessed = table.drop(columns=list(roles.values())), None, False
     if asked.group_pattern:
         rows["group"] = columns.one_spelling(match_groups(source, paths, asked.group_pattern))
         grouped_by = f"the pattern {asked.group_pattern}"
-    elif group := _group_column(source, others, asked.group):
+    elif group := columns.find_group_column(source, others, asked.group) or _specimen_column(others, rows, asked):
         rows["group"], roles["group"] = _names(source, table[group]), group
-        grouped_by = BY_FOLDERS if source.is_dir() else f"the column {group!r}"
+        grouped_by = "the folders within each class" if source.is_dir() else f"the column {group!r}"
+        guessed = not asked.group and (source.is_dir() or not columns.names_a_group(group))
     else:
         rows["group"] = paths
     if asked.split_by:
@@ -59,7 +61,7 @@ def describe_rows(source: Path, table: pd.DataFrame, paths: pd.Series, asked: Co
         rows["mpp"] = scales
     if column := columns.find_column(source, others, None, _MPP_NAMES):
         roles["mpp"] = column
-    return Described(rows.reset_index(drop=True), grouped_by, roles)
+    return Described(rows.reset_index(drop=True), grouped_by, roles, guessed)
 
 
 def read_scales(source: Path, table: pd.DataFrame, default: float | None) -> pd.Series | None:
@@ -77,7 +79,7 @@ def read_scales(source: Path, table: pd.DataFrame, default: float | None) -> pd.
 
 def read_patients(source: Path, table: pd.DataFrame, asked: Columns) -> list[str] | None:
     """The group of each row of a table that needs none, if it has them; a gap is an empty name."""
-    column = columns.find_group_column(source, table, asked.group)
+    column = columns.find_group_column(source, table, asked.group) or _specimen_column(table, table[[]], asked)
     return [name or "" for name in columns.texts_with_gaps(table[column])] if column else None
 
 
@@ -91,8 +93,13 @@ def _label_column(source: Path, table: pd.DataFrame, asked: Columns) -> str:
     return label
 
 
-def _group_column(source: Path, table: pd.DataFrame, asked: str | None) -> str | None:
-    return columns.find_group_column(source, table, asked) or (None if asked else columns.find_specimen_column(table))
+def _specimen_column(table: pd.DataFrame, rows: pd.DataFrame, asked: Columns) -> str | None:
+    """Without patients, the rows of one slide or the like still belong together, if they agree on any survival."""
+    predictors, outcomes = f"{asked.features},{asked.covariates}".casefold(), rows.filter(["time", "event"])
+    for name in () if asked.group else columns.specimen_like(table):
+        if name.casefold() not in predictors and (outcomes.groupby(table[name]).nunique() == 1).all(axis=None):
+            return name
+    return None
 
 
 def _names(source: Path, cells: pd.Series) -> pd.Series:

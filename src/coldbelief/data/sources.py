@@ -82,9 +82,9 @@ def read_dataset(source: Path, asked: Columns, needs: Needs | None = None) -> Da
             images = CandidatePatches(source, table, asked.scans or source.parent, _cut(asked, needs))
             asked = replace(asked, window=images.cut.window, spacing=images.cut.spacing)
     _check_image_options(source, asked, images)
-    rows, grouped_by, roles = described = describe_rows(source, table, paths, asked)
-    if isinstance(images, CandidatePatches) and not grouped_by and asked.group != "none":
-        rows["group"], grouped_by = images.groups, "the scans' patients"
+    rows, grouped_by, roles, guessed = described = describe_rows(source, table, paths, asked)
+    if isinstance(images, CandidatePatches) and (guessed or not grouped_by) and asked.group != "none":
+        rows["group"], grouped_by, guessed = images.groups, "the scans' patients", False
     if kinds is None and asked.covariates:
         reserved = [roles[role] for role in ("time", "event", "group") if role in roles]
         kinds = find_kinds(source, table, listed_columns(source, table, asked.covariates, reserved))
@@ -103,7 +103,7 @@ def read_dataset(source: Path, asked: Columns, needs: Needs | None = None) -> Da
         cautions = outcome_cautions([inputs if images is None else None, covariates], rows)
     return Dataset(
         source, inputs, rows, grouped_by, covariates, roles.get("block"), tuple(cautions), asked.mpp, asked.window,
-        asked.spacing, independent=asked.group == "none",
+        asked.spacing, independent=asked.group == "none", groups_guessed=guessed,
     )  # fmt: skip
 
 

@@ -136,7 +136,7 @@ def with_validation(data: Dataset, split: Split, seed: int) -> Split:
 
 def with_copies_together(data: Dataset, split: Split, seed: int) -> Split:
     """A set of copies that lies in both training and validation goes to the side of one of them, at random."""
-    if "copy" not in data.rows:
+    if "copy" not in data.rows or data.grouped_by:
         return split
     rows = np.random.default_rng(seed).permutation(np.flatnonzero(np.isin(split.part, _PARTS[:2])))
     part = split.part.copy()

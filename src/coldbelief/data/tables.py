@@ -4,9 +4,11 @@ import csv
 import io
 import re
 import zipfile
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
-from itertools import islice
+from functools import partial
+from itertools import groupby, islice, tee
+from operator import attrgetter
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -50,11 +52,10 @@ def read_table(path: Path, expected: Iterable[str]) -> pd.DataFrame:
         if not headers:
             raise InputError(f"{path} is empty.")
         best = max(headers, key=_Header.rank)
-        if is_workbook and len(sheets := {each.reading for each in headers if each.rivals(best)}) > 1:
-            raise InputError(
-                f"{path} has several sheets that could be the table: {', '.join(map(repr, sorted(sheets)))}. "
-                "Save its rows as one sheet, in a file of their own."
-            )
+        if is_workbook:
+            tops = [max(own, key=_Header.rank) for _, own in groupby(headers, attrgetter("reading"))]
+            best = max(tops, key=lambda top: (top.n_expected, len(top.names)))
+            _refuse_rivals(path, [top.reading for top in tops if 2 * len(top.names & best.names) > len(best.names)])
         below = (line for line in readings[best.reading](True) if line[0] > best.number)
         table = _frame(path, best.cells, (line for line in below if any(line[1]) and line[1] != best.cells))
     except (OSError, csv.Error, zipfile.BadZipFile, KeyError, SyntaxError) as error:
@@ -76,8 +77,17 @@ class _Header(NamedTuple):
         width = sum(map(bool, self.cells))
         return (self.n_expected, width > 1, -self.number, width) if self.n_expected else (0, width, -self.number)
 
-    def rivals(self, best: "_Header") -> bool:
-        return self.rank()[:2] == best.rank()[:2]
+    @property
+    def names(self) -> set[str]:
+        return set(map(plain, filter(None, self.cells)))
+
+
+def _refuse_rivals(path: Path, sheets: list[str]) -> None:
+    if len(sheets) > 1:
+        raise InputError(
+            f"{path} has several sheets with much the same columns: {', '.join(map(repr, sheets))}. "
+            "Put their rows in one sheet."
+        )
 
 
 def _first_lines(reading: Reading) -> list[Line]:
@@ -92,20 +102,15 @@ def _separations(path: Path) -> dict[str, Reading]:
         raise InputError(f"{path} has more lines than the limit for tables, {MAX_ROWS:,}.")
 
     def separated_by(separator: str) -> Reading:
-        def parse(**options: Any) -> Any:
-            lines = (match[0] for match in _LINE.finditer(text))
-            return csv.reader(lines, delimiter=separator, skipinitialspace=True, **options)
+        parse = partial(csv.reader, delimiter=separator, skipinitialspace=True)
 
         def lines(strict: bool) -> Iterator[Line]:
-            reader, last = parse(), 0
+            parsed, raw = tee(match[0] for match in _LINE.finditer(text))
+            reader, last = parse(parsed), 0
             for cells in reader:
-                # Only a stray quotation mark that swallows other lines does harm.
-                if strict and reader.line_num > last + 1:
-                    try:
-                        deque(parse(strict=True), 0)
-                    except csv.Error:
-                        raise csv.Error(f"a quotation mark in or after line {last + 1} is never closed") from None
-                    strict = False
+                record = list(islice(raw, reader.line_num - last))
+                if strict and len(record) > 1 and _swallows_rows(parse(record, strict=True), separator):
+                    raise csv.Error(f"a quotation mark in line {last + 1} is never closed")
                 last = reader.line_num
                 yield last, [cell.strip() for cell in cells]
 
@@ -113,6 +118,16 @@ def _separations(path: Path) -> dict[str, Reading]:
 
     is_from_write_table = re.match(r'"[^"]+" "', text)
     return {separator: separated_by(separator) for separator in (" " if is_from_write_table else ",;\t|")}
+
+
+def _swallows_rows(record: Iterator[list[str]], separator: str) -> bool:
+    """Whether a row of several lines is badly quoted, or has a cell that holds a line of the table and not of prose."""
+    try:
+        cells = next(record)
+    except csv.Error:
+        return True
+    inner = (line for cell in cells for line in cell.splitlines()[1:])
+    return any(line.count(separator) - line.count(f"{separator} ") >= len(cells) - 1 for line in inner)
 
 
 def _sheets(path: Path) -> dict[str, Reading]:

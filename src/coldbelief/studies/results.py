@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from coldbelief.data.columns import listed
-from coldbelief.data.dataset import BY_FOLDERS, Dataset
+from coldbelief.data.dataset import Dataset
 from coldbelief.errors import InputError
 from coldbelief.learning.slide_reading import OK
 from coldbelief.samplers.audit import USELESS_HEAD_START
@@ -149,8 +149,8 @@ def _cautions(data: Dataset, unit: str, predicted: Predicted, classes: list[str]
             f"{found}No groups were given: if several {unit}s come from one patient, these results are too good. "
             "Name the patient with --group for a table's column, or --group-pattern for file names."
         )
-    elif data.grouped_by == BY_FOLDERS:
-        yield f"{found}The folders within each class were taken to be patients."
+    elif data.groups_guessed:
+        yield f"{found}No patients were named, so the groups come from {data.grouped_by}."
     if n_seen := (split == "seen").sum():
         yield f"Left out {n_seen} {unit}s from the scores: the model had seen them, a copy or their group in training."
     if len(empty := predicted.facts["path"][split == "no_tissue"].unique()):

@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 
 from coldbelief.data.copies import find_copies
-from coldbelief.data.dataset import BY_FOLDERS, Dataset
+from coldbelief.data.dataset import Dataset
 from coldbelief.data.splits import Split, check_trainable
 from coldbelief.estimators.tiles import TileDBN
 from coldbelief.studies.inputs import Inputs, estimator_for, inputs_for_training
@@ -87,9 +87,10 @@ def pools_tiles(model: Any, data: Dataset, inputs: Inputs) -> bool:
 def with_copies_grouped(data: Dataset, inputs: Inputs) -> Dataset:
     """``rows`` gains ``copy``, which is equal for copies. They share a group, unless a given split parts them.
 
-    Folders were only guessed to be patients. They stay the groups unless most images have a copy in another.
+    Groups that were only guessed stay, unless most images have a copy in another.
     """
-    if data.grouped_by not in (None, BY_FOLDERS) or data.independent or (data.is_survival and not data.holds_images):
+    is_settled = data.independent or (data.grouped_by and not data.groups_guessed)
+    if is_settled or (data.is_survival and not data.holds_images):
         return data
     prints = inputs.fingerprints
     equal = np.where(inputs.recognisable, pd.factorize(inputs.digests)[0], -1 - np.arange(len(data.rows)))
