@@ -51,7 +51,8 @@ class DBNClassifier(StackClassifier, DenseStack):
         For pre-training; by default ``PCD()``. ``"auto"`` is the simulated annealer for layers that fit it, and
         ``"none"`` starts from random weights.
     pretrain_updates : int or "auto"
-        For each layer. ``"auto"`` is five epochs but at least 300 updates; on a chip, 100.
+        For each layer. ``"auto"`` is five epochs but at least 300 updates; on a chip, 300, or 100 for under
+        100 features.
     activation : {"silu", "logistic"}
         Of the hidden units in fine-tuning. Logistic ones are the RBMs' own; smooth rectified ones learn better.
     max_epochs : int

@@ -24,7 +24,7 @@ from coldbelief.samplers import Annealer
 
 MAX_UNITS = 65_536
 _WIDE = 100
-_FEWEST_UPDATES, _CHIP_UPDATES = 300, 100
+_USUAL_UPDATES, _BRIEF_UPDATES = 300, 100
 
 
 class DenseStack(Stack):
@@ -92,7 +92,9 @@ class DenseStack(Stack):
         """On a chip, where every update is paid for, the size of an epoch does not count."""
         if not isinstance(self.pretrain_updates, str):
             return self.pretrain_updates
-        return _CHIP_UPDATES if per_epoch is None else max(5 * per_epoch, _FEWEST_UPDATES)
+        if per_epoch is None and len(self.mean_) < _WIDE:
+            return _BRIEF_UPDATES  # on so few features, more gain no accuracy, and the chip is most of the wait
+        return max(5 * (per_epoch or 0), _USUAL_UPDATES)
 
     def _initialise(self, network: DenseNet, X: np.ndarray, rng: np.random.Generator) -> None:
         network.initialise([rbm._restricted() for rbm in self.rbms_], self._examples(X).rows().survey(), rng)
