@@ -226,13 +226,16 @@ def test_damaged_foreign_and_newer_files_are_named(tmp_path):
         description = json.loads(file.metadata()["coldbelief"])
 
     def changed(**changes):
-        return safetensors.torch.save(tensors, {"coldbelief": json.dumps(description | changes)})
+        own = {name: tensor for name, tensor in tensors.items() if name != "checksum"}
+        checkpoint.write_tensors(path, own, {"coldbelief": json.dumps(description | changes)})
+        return path.read_bytes()
 
     for content, message in [
         (whole[:-9], "damaged"),
         (b"\x80\x04pickle", "damaged"),
         (safetensors.torch.save(tensors), "not a coldbelief model"),
         (changed(format=2), "newer coldbelief"),
+        (changed(settings={"novelty": 1}), "'novelty', from a newer coldbelief"),
         (changed(estimator="load"), "does not have"),
     ]:
         (tmp_path / "bad").write_bytes(content)
