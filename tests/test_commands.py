@@ -187,7 +187,8 @@ def test_a_full_disk_is_reported_and_the_same_command_finishes(run, cli, tissue,
 
     with monkeypatch.context() as patch:
         patch.setattr(run_folder, "write_atomically", full)
-        assert "Make room there" in cli("train", tissue, "--out", tmp_path, *QUICK, status=2)
+        message = cli("train", tissue, "--out", tmp_path, *QUICK, status=2)
+    assert "No space left" in message and "Make room there" in message
     assert f"remove {tmp_path / '.unfinished'}" in cli("train", tissue, "--out", tmp_path, *CLASSICAL, status=2)
     monkeypatch.delattr(ImageScorer, "_describe")  # its readout and its predictions were kept
     cli("train", tissue, "--out", tmp_path, *QUICK)

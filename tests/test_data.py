@@ -70,11 +70,12 @@ def test_a_workbook_reads_like_the_csv(read, tmp_path):
         pd.DataFrame({"Notes": ["read me"]}).to_excel(book, sheet_name="About")
         pd.read_csv(tmp_path / "table.csv", dtype={"patient": str}).to_excel(book, startrow=2)
     pd.testing.assert_frame_equal(read_dataset(tmp_path / "table.xlsx", Columns()).rows, expected)
-    with pd.ExcelWriter(tmp_path / "table.xlsx") as book:
-        expected.to_excel(book, sheet_name="Site A")
-        expected.rename(columns=str.title).assign(note="").to_excel(book, sheet_name="Site B")
-    with pytest.raises(InputError, match=r"several sheets.*'Site A', 'Site B'"):
-        read_dataset(tmp_path / "table.xlsx", Columns())
+    for rival in (expected, expected.rename(columns=str.title).assign(note="")):
+        with pd.ExcelWriter(tmp_path / "table.xlsx") as book:
+            expected.to_excel(book, sheet_name="Site A")
+            rival.to_excel(book, sheet_name="Site B")
+        with pytest.raises(InputError, match=r"several sheets.*'Site A', 'Site B'"):
+            read_dataset(tmp_path / "table.xlsx", Columns())
 
 
 @pytest.mark.parametrize(

@@ -40,9 +40,10 @@ def test_a_prognosis_is_trained_predicted_and_evaluated(cli, tmp_path):
 
     shouted = pd.read_csv(data).drop(columns=["os_days", "dead"]).iloc[:, ::-1]
     shouted.assign(stage=shouted["stage"].str.lower()).to_csv(tmp_path / "new.csv", index=False, sep=";", decimal=",")
-    cli("predict", run, tmp_path / "new.csv", "--out", tmp_path / "out.csv")
-    again = pd.read_csv(tmp_path / "out.csv")
-    pd.testing.assert_frame_equal(again.iloc[:, 1:], table.iloc[:, 1:6])
+    for horizons in (["--horizons", 365], []):
+        cli("predict", run, tmp_path / "new.csv", "--out", tmp_path / "out.csv", *horizons)
+        again = pd.read_csv(tmp_path / "out.csv")
+        pd.testing.assert_frame_equal(again.iloc[:, 1:], table.iloc[:, 1:6])
     curves = pd.read_csv(tmp_path / "out.curves.csv").iloc[:, 1:].to_numpy()
     assert curves.shape[0] == 200 and (np.diff(curves) <= 0).all() and (curves[:, 0] == 1).all()
 

@@ -51,11 +51,12 @@ def read_table(path: Path, expected: Iterable[str]) -> pd.DataFrame:
         ]
         if not headers:
             raise InputError(f"{path} is empty.")
-        best = max(headers, key=_Header.rank)
         if is_workbook:
             tops = [max(own, key=_Header.rank) for _, own in groupby(headers, attrgetter("reading"))]
             best = max(tops, key=lambda top: (top.n_expected, len(top.names)))
             _refuse_rivals(path, [top.reading for top in tops if 2 * len(top.names & best.names) > len(best.names)])
+        else:
+            best = max(headers, key=_Header.rank)
         below = (line for line in readings[best.reading](True) if line[0] > best.number)
         table = _frame(path, best.cells, (line for line in below if any(line[1]) and line[1] != best.cells))
     except (OSError, csv.Error, zipfile.BadZipFile, KeyError, SyntaxError) as error:

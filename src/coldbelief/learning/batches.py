@@ -15,6 +15,11 @@ def derive_seed(seed: int, purpose: str) -> int:
     return int(stream(seed, purpose).integers(2**31))
 
 
+def evenly_spaced(n_rows: int, most: int) -> np.ndarray:
+    """A sample that needs no seed: up to ``most`` rows, from the first to the last."""
+    return np.unique(np.linspace(0, n_rows - 1, most).astype(int))
+
+
 def updates_per_epoch(n_rows: int, batch_size: int) -> int:
     return -(-n_rows // batch_size)
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from coldbelief.learning.batches import evenly_spaced
 from coldbelief.learning.calibration import calibrated_loss
 from coldbelief.learning.convnet import ConvNet
 from coldbelief.learning.finetune import Shard
@@ -62,8 +63,7 @@ class CropTask:
         self._bounds = np.append(np.concatenate(starts), len(self.labels))
         self.n_rows = int(drawn.sum())
         if not self.viewer.centred and len(self.held) > _MOST_CHECKED:
-            places = np.linspace(0, len(self.held) - 1, _MOST_CHECKED).astype(int)
-            checked = np.argsort(self.held_labels, kind="stable")[places]
+            checked = np.argsort(self.held_labels, kind="stable")[evenly_spaced(len(self.held), _MOST_CHECKED)]
             self.held, self.held_labels = self.held.subset(checked), self.held_labels[checked]
         self.log_priors = np.log(counts / drawn) - np.log(counts / drawn).mean()
 

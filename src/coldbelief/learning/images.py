@@ -14,6 +14,7 @@ import torch
 from torch.nn import functional
 
 from coldbelief.errors import UnusableImageError
+from coldbelief.learning.batches import evenly_spaced
 from coldbelief.learning.threads import parallel_map, reproducible_threads
 from coldbelief.progress import track
 from coldbelief.tissue import looks_stained
@@ -97,7 +98,7 @@ class ImageFormat:
 
 
 def _surveyed(n_images: int) -> list[int]:
-    return np.unique(np.linspace(0, n_images - 1, _SURVEYED).astype(int)).tolist()
+    return evenly_spaced(n_images, _SURVEYED).tolist()
 
 
 def _deep_white(pixels: np.ndarray) -> float:

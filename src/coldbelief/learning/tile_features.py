@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from coldbelief.errors import ColdbeliefError
+from coldbelief.learning.batches import evenly_spaced
 from coldbelief.learning.convnet import ConvNet
 from coldbelief.learning.encoders import load_encoder
 from coldbelief.learning.images import ImageFormat, as_fractions, formatter
@@ -123,7 +124,7 @@ class Extractor:
         return f"{self.source.digest} {self.reader}"
 
     def _palette(self, tiles: Any) -> Palette | None:
-        chosen = np.unique(np.linspace(0, len(tiles) - 1, _PALETTE_TILES).astype(int)).tolist()
+        chosen = evenly_spaced(len(tiles), _PALETTE_TILES).tolist()
         palette = self.reader.palette(parallel_map(lambda index: self.reader.format.apply(tiles[index], index), chosen))
         if palette and palette.is_degenerate:
             log.warning("%s has too little contrast to normalise its stains; it is left as it is.", tiles.slide.path)

@@ -139,8 +139,10 @@ def output_stems(names: Iterable[str]) -> list[str]:
 
 def _remove_pictures(stem: Path | None) -> None:
     """Those of an earlier prediction would pass for this one's."""
-    for path in stem.parent.glob(f"{stem.name}.*") if stem else ():
-        if stem and OWN_PICTURE.match(path.name, len(stem.name)):
+    if stem is None:
+        return
+    for path in stem.parent.glob(f"{stem.name}.*"):
+        if OWN_PICTURE.match(path.name, len(stem.name)):
             path.unlink()
 
 

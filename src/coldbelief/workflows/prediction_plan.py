@@ -86,20 +86,21 @@ class Plan:
         needs, image_format = needs_of(self.model), self.model.image_format_
         # Slides come as DICOM files too, and a folder of images may hold a stray volume.
         might_be_tissue = source.suffix.lower() == ".dcm" and image_format.channels == 3
-        if is_scan(source) and (
-            needs.ct or not (might_be_tissue or (source.is_dir() and find_images(source, quiet=True)))
-        ):
-            yield from (Entry(scan.name, scan=scan) for scan in self._scans(source))
-            if source.is_dir() and find_images(source, quiet=True):
-                log.warning("%s holds scans, so its image files were skipped. Name those on their own.", source)
-            return
+        is_folder = source.is_dir()
+        if is_scan(source):
+            holds_images = is_folder and bool(find_images(source, quiet=True))
+            if needs.ct or not (might_be_tissue or holds_images):
+                yield from (Entry(scan.name, scan=scan) for scan in self._scans(source))
+                if holds_images:
+                    log.warning("%s holds scans, so its image files were skipped. Name those on their own.", source)
+                return
         listing = list_pictures(source, self.columns, needs)
         for caution in covariate_cautions(self.model, listing.covariates):
             log.warning("%s", caution)
         are_slides = listing.inputs.need_tiles(image_format)
         files = getattr(listing.inputs.images, "paths", None)
         for index, name in enumerate(listing.names):
-            if source.is_dir() and OWN_PICTURE.search(name):
+            if is_folder and OWN_PICTURE.search(name):
                 continue
             patient = listing.patients[index] if listing.patients else ""
             if needs.ct and files and is_scan(files[index]):
