@@ -21,8 +21,8 @@ from common import race, timed
 from coldbelief import load
 from coldbelief.data.ct import find_scans
 from coldbelief.data.ct.lungs import find_lungs
+from coldbelief.imaging.views import centre
 from coldbelief.learning.threads import parallel_map, reproducible_threads
-from coldbelief.learning.views import centre
 from coldbelief.studies.nodules import find_nodules, patch_cut
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))

@@ -15,12 +15,12 @@ from PIL import Image
 from sklearn.neural_network import BernoulliRBM, MLPClassifier
 
 import coldbelief
-from coldbelief.data.images import ImageFiles
+from coldbelief.data.images import image_files
 
 name, folder = sys.argv[1], Path(sys.argv[2])
 rows, table = pd.read_csv(folder / "rows.csv"), pd.read_csv(folder / "images.csv")
 X, y, outcome = rows.filter(like="x").to_numpy(np.float32), rows["label"], rows[["time", "event"]]
-images, labels = ImageFiles([Path(path) for path in table["path"]]), table["label"]
+images, labels = image_files([Path(path) for path in table["path"]]), table["label"]
 
 peer_machine = {"fit": (X,), "partial_fit": (X,), "gibbs": (X,), "score_samples": (X,)}
 machine = peer_machine | {"sample": (len(X),), "log_partition": (), "log_likelihood": (X,)}

@@ -14,9 +14,13 @@ from sklearn.datasets import load_iris
 from coldbelief import load
 from coldbelief.data.generated import draw_tissue
 from coldbelief.data.images import read_image
-from coldbelief.learning.image_scorer import ImageScorer
-from coldbelief.studies import fitting
-from coldbelief.workflows import prediction_jobs, prediction_plan, run_folder
+from coldbelief.imaging.scorers import ImageScorer
+from coldbelief.imaging.texture import TextureScorer
+from coldbelief.inference import jobs
+from coldbelief.metrics.intervals import interval
+from coldbelief.studies.compare import verdict_on
+from coldbelief.tasks.diagnosis import Diagnosis
+from coldbelief.workflows import run_folder
 
 QUICK = ["--layers", "8,12", "--epochs", "2", "--pretrain-updates", "5"]
 CLASSICAL = [*QUICK, "--sampler", "cd"]
@@ -116,19 +120,19 @@ def test_evaluate_scores_only_what_the_model_has_not_seen(run, cli, tissue, tmp_
 
 
 def test_crossval_predicts_each_row_once_a_repeat_with_any_number_of_jobs(cli, tissue, tmp_path):
-    for jobs in (1, 2):
+    for n_jobs in (1, 2):
         cli(
             "crossval",
             tissue,
             "--out",
-            tmp_path / str(jobs),
+            tmp_path / str(n_jobs),
             "--folds",
             2,
             "--repeats",
             2,
             "--refit",
             "--jobs",
-            jobs,
+            n_jobs,
             *CLASSICAL,
         )
     table = pd.read_csv(tmp_path / "1" / "predictions.csv")
@@ -171,7 +175,7 @@ def test_an_interrupted_evaluation_scores_no_image_twice(run, cli, tissue, tmp_p
     def interrupt(*arguments):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(fitting, "_IMAGES_A_PART", 40)
+    monkeypatch.setattr(jobs, "_CASES_A_JOB", 40)
     with monkeypatch.context() as patch:
         patch.setattr(run_folder, "begin_writing", interrupt)
         cli("evaluate", run, tissue, "--out", tmp_path, status=130)
@@ -190,7 +194,7 @@ def test_a_full_disk_is_reported_and_the_same_command_finishes(run, cli, tissue,
         message = cli("train", tissue, "--out", tmp_path, *QUICK, status=2)
     assert "No space left" in message and "Make room there" in message
     assert f"remove {tmp_path / '.unfinished'}" in cli("train", tissue, "--out", tmp_path, *CLASSICAL, status=2)
-    monkeypatch.delattr(ImageScorer, "_describe")  # its readout and its predictions were kept
+    monkeypatch.delattr(TextureScorer, "describe")  # its readout and its predictions were kept
     cli("train", tissue, "--out", tmp_path, *QUICK)
     for name in ("metrics.json", "model.safetensors"):
         assert (tmp_path / name).read_bytes() == (run / name).read_bytes()
@@ -259,12 +263,29 @@ def test_compare_always_has_both_controls_and_ends_in_a_verdict(kind, cli, iris,
         == 0
         < metrics["samplers"]["annealer"]["gradient_error"]["mean"]
     )
-    assert re.fullmatch(
-        r"The chip \(simulated dw2x\) (helped|hurt|made no measurable difference).*\.", output.splitlines()[-1]
-    )
+    final = pd.read_csv(tmp_path / "out/trials.csv").query("updates == 2").set_index(["sampler", "seed"])
+    gap = interval(final["accuracy"]["annealer"] - final["accuracy"]["population"])
+    assert metrics["annealer_minus"]["population"]["accuracy"] == pytest.approx(gap)
+    assert output.splitlines()[-1] == verdict_on("simulated dw2x", gap, final["head_start"]["annealer"].mean())
+    # Two updates of one small layer cannot move the accuracy, so any other verdict would be a false alarm.
+    assert output.splitlines()[-1].startswith("The chip (simulated dw2x) made no measurable difference")
     assert "mathdefault" not in (tmp_path / "out" / "figures" / "curves.svg").read_text()
     assert output.count("Estimated chip time") == 1
     assert {path.name for path in (tmp_path / "out" / "figures").iterdir()} == {"curves.svg", "embedding.svg"}
+
+
+@pytest.mark.parametrize(
+    ("low", "high", "head_start", "finding"),
+    [
+        (0.01, 0.05, 0.9, "helped, against"),
+        (-0.05, -0.01, 0.9, "hurt, against"),
+        (-0.01, 0.05, 0.9, "made no measurable difference, against"),
+        (0.01, 0.05, 0.0, "made no measurable difference: it contributed nothing"),
+    ],
+)
+def test_the_verdict_follows_the_interval_unless_the_chip_did_nothing(low, high, head_start, finding):
+    gap = {"mean": (low + high) / 2, "low": low, "high": high}
+    assert verdict_on("x", gap, head_start).startswith(f"The chip (x) {finding}")
 
 
 def test_help_imports_nothing_heavy():
@@ -329,17 +350,17 @@ def test_copies_are_kept_together_in_every_form_of_data(form, cli, copied, tmp_p
 
 
 def test_an_interrupted_prediction_goes_on_where_it_stopped(run, cli, own_tissue, tmp_path, monkeypatch):
-    monkeypatch.setattr(prediction_plan, "_IMAGES_A_JOB", 16)
+    monkeypatch.setattr(jobs, "_CASES_A_JOB", 16)
     cli("predict", run, own_tissue, "--out", tmp_path / "whole.csv")
-    tabulate, calls = prediction_jobs.tabulate, []
+    tabulate, calls = Diagnosis.tabulate, []
 
     def counted(*arguments):
-        calls.append(len(arguments[1]))
+        calls.append(len(arguments[2]))
         if len(calls) == 4:
             raise KeyboardInterrupt
         return tabulate(*arguments)
 
-    monkeypatch.setattr(prediction_jobs, "tabulate", counted)
+    monkeypatch.setattr(Diagnosis, "tabulate", counted)
     cli("predict", run, own_tissue, "--out", tmp_path / "out.csv", status=130)
     assert not (tmp_path / "out.csv").exists()
     cli("predict", run, own_tissue, "--out", tmp_path / "out.csv")

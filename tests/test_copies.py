@@ -9,8 +9,7 @@ from hypothesis.extra.numpy import arrays
 from PIL import Image, ImageDraw, ImageEnhance
 from sklearn.metrics import adjusted_rand_score
 
-from coldbelief.data import copies
-from coldbelief.data.copies import copies_of, find_copies, fingerprint
+from coldbelief.data.copies import copies_of, find_copies, finding, fingerprint
 from coldbelief.data.generated import write_tissue
 from coldbelief.data.images import read_image
 
@@ -95,8 +94,8 @@ def test_blank_and_tiny_images_are_copies_only_when_equal(rng):
 
 
 def test_the_pairs_compared_are_a_fixed_number_for_each_image(rng, monkeypatch):
-    compared, line_up = [], copies.spots_line_up
-    monkeypatch.setattr(copies, "spots_line_up", lambda a, b: compared.append(len(a)) or line_up(a, b))
+    compared, line_up = [], finding.spots_line_up
+    monkeypatch.setattr(finding, "spots_line_up", lambda a, b: compared.append(len(a)) or line_up(a, b))
     distinct = fingerprints(rng.random((200, 32, 32, 1), "f"))
     clusters = find_copies(np.r_[distinct, distinct[[0] * 3000]])
     assert clusters.tolist() == list(range(200)) + [0] * 3000

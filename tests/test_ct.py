@@ -5,7 +5,6 @@ import pickle
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
@@ -35,9 +34,10 @@ from coldbelief import ConvDBNClassifier  # noqa: E402
 from coldbelief.data import ct  # noqa: E402
 from coldbelief.data.ct import volumes  # noqa: E402
 from coldbelief.data.ct.lungs import find_lungs  # noqa: E402
-from coldbelief.data.tables import read_table  # noqa: E402
+from coldbelief.data.tables.reading import read_table  # noqa: E402
 from coldbelief.errors import InputError  # noqa: E402
-from coldbelief.report.nodules import draw_hit  # noqa: E402
+from coldbelief.needs import Needs  # noqa: E402
+from coldbelief.report.nodule_pictures import draw_hit  # noqa: E402
 from coldbelief.studies.nodules import find_nodules  # noqa: E402
 
 XYZ = ["coordX", "coordY", "coordZ"]
@@ -231,12 +231,12 @@ def test_candidate_patches_read_each_scan_once(tmp_path, small, monkeypatch):
     patches = ct.CandidatePatches(source, table, tmp_path / "scans", cut)
     expected = [cut.patches(scans[name], [point])[0] for name, point in rows]
     with ThreadPoolExecutor(4) as pool:
-        np.testing.assert_array_equal(list(pool.map(patches.__getitem__, range(len(patches)))), expected)
+        np.testing.assert_array_equal(list(pool.map(patches.read, range(len(rows)))), expected)
     assert len(reads) == 4
     assert patches.groups == ["007", "b", "b", "d"] * 2
-    assert (patches.names[1], patches.describe(1)) == ("c.csv[1]", f"{source}, line 3")
+    assert patches.describe(1) == f"{source}, line 3"
     assert PATIENT_ID.encode() not in pickle.dumps(patches)
-    np.testing.assert_array_equal(list(pickle.loads(pickle.dumps(patches))), expected)
+    np.testing.assert_array_equal(list(map(pickle.loads(pickle.dumps(patches)).read, range(len(rows)))), expected)
 
 
 @pytest.mark.parametrize(
@@ -289,7 +289,7 @@ def test_the_mask_has_lungs_that_the_field_of_view_cuts(padding):
 class BlobFinder:
     """A classifier of patches whose log odds is the brightness of the middle less that of a wider square."""
 
-    window, spacing, classes_, image_format_ = (-1000, 400), 0.7, np.array([0, 1]), SimpleNamespace(native=50)
+    classes_, needs_ = np.array([0, 1]), Needs(ct=((-1000, 400), 0.7, 50))
 
     def sweep(self, image):
         odds = (ndimage.uniform_filter(image / 25, 10) - ndimage.uniform_filter(image / 25, 50) - 2.2)[25:, 25:]
@@ -345,7 +345,7 @@ def test_a_scan_with_no_lung_has_no_hits():
 
 def test_a_model_without_a_window_refuses_scans(body):
     model = BlobFinder()
-    model.window = None
+    model.needs_ = Needs()
     with pytest.raises(InputError, match=r"--window.*--spacing"):
         find_nodules(model, body, "1")
 

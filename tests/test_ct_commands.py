@@ -6,9 +6,11 @@ import pytest
 from scans import DATE, FREE, ON_WALL, PATIENT_ID, PATIENT_NAME, UID, chest, write_series, write_volume
 
 from coldbelief import ConvDBNClassifier, load
-from coldbelief.learning.crop_task import CropTask, Viewer
-from coldbelief.learning.images import ImageFormat, ImageStore
+from coldbelief.imaging.convnet import TextureNet
+from coldbelief.imaging.crop_task import CropTask, Viewer
 from coldbelief.learning.thresholds import choose_threshold
+from coldbelief.needs import ImageFormat
+from coldbelief.sequences import Images
 
 QUICK = ["--layers", "6,8,8", "--sampler", "cd", "--pretrain-updates", 5, "--epochs", 10]
 COORDINATES = ["coordX", "coordY", "coordZ"]
@@ -93,8 +95,14 @@ def test_a_sweep_equals_the_network_patch_by_patch(rng):
 
 def test_a_common_class_is_thinned_but_every_image_can_be_drawn():
     labels = np.r_[np.zeros(3000, int), np.ones(100, int)]
-    held = ImageStore(np.arange(900, dtype=np.float32).reshape(-1, 1, 1), ImageFormat(1, 1))
-    task = CropTask(None, labels, held, np.arange(900) % 3, Viewer(1, centred=False, turns=False, restains=False))
+    held = Images.of(np.arange(900, dtype=np.float32).reshape(-1, 1, 1, 1))
+    task = CropTask(
+        None,
+        labels,
+        held,
+        np.arange(900) % 3,
+        Viewer(TextureNet(ImageFormat(1, 1), [1], 3), turns=False, restains=False),
+    )
     assert np.bincount(task.held_labels).tolist() == [128] * 3
     assert [image.item() % 3 for image in task.held] == task.held_labels.tolist()
     assert task.n_rows == 400 and (np.diff(task._bounds) > 0).all() and task._bounds[[0, -1]].tolist() == [0, 3100]

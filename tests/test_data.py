@@ -14,8 +14,9 @@ from coldbelief.data import splits
 from coldbelief.data.dataset import Columns, Dataset
 from coldbelief.data.images import read_image
 from coldbelief.data.sources import read_dataset
+from coldbelief.data.targets import Labels
 from coldbelief.errors import InputError
-from coldbelief.learning.views import random_views
+from coldbelief.imaging.views import random_views
 
 CLEAN = (
     "path,label,patient,fold,magnification\né/a 1.png,benign,007,0,4x\né/b.png,benign,7,1,10x\né/c.png,cancer,8,1,4x\n"
@@ -266,7 +267,7 @@ def test_real_encodings(shared_data):
 
 
 def dataset(**rows):
-    return Dataset(Path("data.csv"), None, pd.DataFrame(rows), "the column 'patient'")
+    return Dataset(Path("data.csv"), None, pd.DataFrame(rows), "the column 'patient'", Labels())
 
 
 @given(seed=st.integers(0, 9999), per_class=st.lists(st.integers(3, 40), min_size=2, max_size=4))

@@ -8,7 +8,7 @@ import torch
 from slide_files import layout, mosaic, write_slide
 
 from coldbelief.errors import ColdbeliefError
-from coldbelief.learning import encoders
+from coldbelief.imaging import encoders
 
 transformers = pytest.importorskip("transformers")
 QUICK = ["--layers", 8, "--sampler", "cd", "--pretrain-updates", 5, "--epochs", 4]

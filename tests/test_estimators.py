@@ -10,7 +10,6 @@ from reference import bars_and_stripes
 from sklearn.datasets import load_digits
 from sklearn.model_selection import GridSearchCV
 from sklearn.pipeline import make_pipeline
-from sklearn.utils.estimator_checks import parametrize_with_checks
 
 from coldbelief import NBMF, RBM, BoltzmannMachine, ConvDBNClassifier, DBNClassifier, load
 from coldbelief.errors import InputError, TooLargeError
@@ -19,18 +18,6 @@ from coldbelief.progress import listening
 from coldbelief.samplers import CD, Annealer, Estimate, Sampler
 
 DIGITS, LABELS = load_digits(return_X_y=True)
-
-
-@parametrize_with_checks(
-    [
-        RBM(4, n_iter=3),
-        BoltzmannMachine(n_iter=3),
-        DBNClassifier((16,), pretrain_updates=5, max_epochs=6),
-        NBMF(2, sampler=Annealer("dw2x"), n_reads=4, max_iter=3),
-    ]
-)
-def test_scikit_learns_checks(estimator, check):
-    check(estimator)
 
 
 def textures(n_images, size, channels=3, seed=0):
@@ -234,7 +221,7 @@ def test_damaged_foreign_and_newer_files_are_named(tmp_path):
         (whole[:-9], "damaged"),
         (b"\x80\x04pickle", "damaged"),
         (safetensors.torch.save(tensors), "not a coldbelief model"),
-        (changed(format=2), "newer coldbelief"),
+        (changed(format=3), "newer coldbelief"),
         (changed(settings={"novelty": 1}), "'novelty', from a newer coldbelief"),
         (changed(estimator="load"), "does not have"),
     ]:

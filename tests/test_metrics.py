@@ -8,7 +8,7 @@ from sklearn import metrics
 
 from coldbelief.labels import positive_class
 from coldbelief.learning.calibration import calibrate
-from coldbelief.studies.metrics import Scorer
+from coldbelief.metrics.classification import Scorer
 
 
 def scores(truth, probabilities, groups=None, positive=None, baseline=None):

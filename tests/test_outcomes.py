@@ -8,11 +8,12 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from coldbelief.data import splits
-from coldbelief.data.dataset import Columns, Needs
-from coldbelief.data.features import as_list, listed_columns
+from coldbelief.data.dataset import Columns
+from coldbelief.data.pictures import Pictures
 from coldbelief.data.sources import read_dataset
-from coldbelief.data.unlabelled import list_features, list_pictures
+from coldbelief.data.tables.features import as_list, listed_columns
 from coldbelief.errors import InputError
+from coldbelief.needs import Needs
 
 CLEAN = """patient_id,site,days,dead,age,stage,a,b
 007,North,120.5,1,61,IIb,0.5,1
@@ -51,11 +52,10 @@ def with_events(yes, no):
 )
 def test_survival_tables_as_people_save_them(read, content):
     data = read(content)
-    assert data.is_survival
-    assert data.rows[["time", "event", "label", "group"]].to_dict("list") == {
+    assert data.target.task == "prognosis" and "label" not in data.rows
+    assert data.rows[["time", "event", "group"]].to_dict("list") == {
         "time": [120.5, 120.5, 300, 0],
         "event": [True, True, False, True],
-        "label": ["event", "event", "censored", "event"],
         "group": ["007", "007", "7", "8"],
     }
     pd.testing.assert_frame_equal(data.inputs, pd.DataFrame({"a": [0.5, np.nan, 1.5, 2.5], "b": [1.0, 2, 3, 4]}))
@@ -107,12 +107,12 @@ def test_clinical_columns_alone_and_a_trained_models_columns(read, tmp_path):
     data = read(CLEAN, features="none", covariates="days:stage")
     assert (data.inputs.shape, list(data.covariates), data.holds_images) == ((4, 0), ["age", "stage"], False)
     kinds, asked = {"Age": "category"}, Columns(time="days", event="dead", where=("site!=North",))
-    rows = list_features(data.source, asked, Needs(["b"], kinds))
-    assert (rows.names, rows.patients) == (["my table.csv[2]", "my table.csv[3]"], ["7", "8"])
+    rows = read_dataset(data.source, asked, Needs(["b"], kinds), labelled=False)
+    assert (list(rows.rows["path"]), list(rows.rows["group"])) == (["my table.csv[2]", "my table.csv[3]"], ["7", "8"])
     again = read_dataset(data.source, asked, Needs(["b"], kinds))
     for features, covariates in [(rows.inputs, rows.covariates), (again.inputs, again.covariates)]:
         assert (features.to_dict("list"), covariates.to_dict("list")) == ({"b": [3, 4]}, {"Age": [None, "70.5"]})
-    assert list_features(data.source, asked, Needs([], kinds)).inputs.shape == (2, 0)
+    assert read_dataset(data.source, asked, Needs([], kinds), labelled=False).inputs.shape == (2, 0)
 
 
 def test_images_with_outcomes_scales_and_nodules(read, tmp_path, rng):
@@ -122,14 +122,18 @@ def test_images_with_outcomes_scales_and_nodules(read, tmp_path, rng):
     data = read(table, features=None, covariates="age", mpp=0.5)
     assert data.holds_images
     assert data.rows["nodule"].tolist() == ["01", None]
-    assert list_pictures(data.source, Columns(mpp=0.5), Needs()).inputs.plain.mpp.tolist() == [0.25, 0.5]
+    assert Pictures.of(read_dataset(data.source, Columns(mpp=0.5), Needs(), labelled=False)).plain.mpp.tolist() == [
+        0.25,
+        0.5,
+    ]
 
     images, path = rng.random((4, 2, 2)), tmp_path / "set.npz"
     np.savez(path, images=images, t=[4, 3, 2, 1.5], e=[True, False, True, False], arm=list("abab"))
     data = read_dataset(path, Columns(time="t", event="e", where=("arm=b",)))
     assert data.rows[["path", "time"]].to_numpy().tolist() == [["set.npz[1]", 3], ["set.npz[3]", 1.5]]
     np.testing.assert_array_equal([data.inputs[0], data.inputs[1]], images[1::2])
-    assert list_pictures(path, Columns(where=("arm=b",)), Needs()).names == [f"{path}[1]", f"{path}[3]"]
+    new = read_dataset(path, Columns(where=("arm=b",)), Needs(), labelled=False)
+    assert list(new.rows["path"]) == [f"{path}[1]", f"{path}[3]"]
 
 
 def suggested(path, **columns):

@@ -20,6 +20,7 @@ from coldbelief import load
 from coldbelief.data import fetch
 from coldbelief.data.generated import write_tissue
 from coldbelief.data.mnist import reduce_to_6x6
+from coldbelief.inference.trials import TrialRunner
 from coldbelief.learning.batches import stream
 from coldbelief.learning.checkpoint import Checkpoint
 from coldbelief.learning.dense import DenseNet
@@ -30,9 +31,8 @@ from coldbelief.studies.paper import claims, experiments, protocol, scales
 from coldbelief.studies.paper.exactness import pair_moments_within
 from coldbelief.studies.paper.experiments import ASSUMED, POST, Measured
 from coldbelief.studies.paper.protocol import CHIPS, EQUATION_1, TABLE_1, UNSAMPLED, Protocol, Rates, Reading, Trial
-from coldbelief.studies.recipe import Recipe
 from coldbelief.studies.search import Axis, search
-from coldbelief.studies.trials import TrialRunner
+from coldbelief.tasks.recipe import Recipe
 from coldbelief.workflows import searching
 
 
@@ -180,10 +180,10 @@ def test_the_search_leaves_a_plateau_that_takes_two_changes_and_ends_at_a_peak()
         return {"accuracy": max(0.1, 1 - (one - other) ** 2 - (one + other - 4) ** 2 / 10)}
 
     found = search([Axis("one", 1.0), Axis("other", 1.0)], lambda *trial: trial, TrialRunner(score, ""))
-    assert found.accuracy > 0.7
+    assert found.score > 0.7
     for name, value in found.settings.items():
         for factor in (10**-0.25, 10**0.25):
-            assert score(({**found.settings, name: value * factor},))["accuracy"] < found.accuracy
+            assert score(({**found.settings, name: value * factor},))["accuracy"] < found.score
         peak = max((point for point in found.points if point["setting"] == name), key=lambda point: point["accuracies"])
         assert peak["value"] == value
 

@@ -40,10 +40,12 @@ def test_a_prognosis_is_trained_predicted_and_evaluated(cli, tmp_path):
 
     shouted = pd.read_csv(data).drop(columns=["os_days", "dead"]).iloc[:, ::-1]
     shouted.assign(stage=shouted["stage"].str.lower()).to_csv(tmp_path / "new.csv", index=False, sep=";", decimal=",")
-    for horizons in (["--horizons", 365], []):
-        cli("predict", run, tmp_path / "new.csv", "--out", tmp_path / "out.csv", *horizons)
-        again = pd.read_csv(tmp_path / "out.csv")
-        pd.testing.assert_frame_equal(again.iloc[:, 1:], table.iloc[:, 1:6])
+    cli("predict", run, tmp_path / "new.csv", "--out", tmp_path / "out.csv")
+    pd.testing.assert_frame_equal(pd.read_csv(tmp_path / "out.csv").iloc[:, 1:], table.iloc[:, 1:6])
+    cli("predict", run, tmp_path / "new.csv", "--out", tmp_path / "out.csv", "--horizons", "100,900")
+    others, model = pd.read_csv(tmp_path / "out.csv").filter(like="survival_"), load(run)
+    assert list(others) == ["survival_100", "survival_900"]
+    np.testing.assert_allclose(others, model.predict_survival(pd.read_csv(data)[model.feature_names_in_], [100, 900]))
     curves = pd.read_csv(tmp_path / "out.curves.csv").iloc[:, 1:].to_numpy()
     assert curves.shape[0] == 200 and (np.diff(curves) <= 0).all() and (curves[:, 0] == 1).all()
 
@@ -82,7 +84,14 @@ def test_twelve_patients_and_equal_risks_are_reported_and_do_not_crash(features,
         assert pd.read_csv(tmp_path / "out.csv")["risk"].notna().all()
 
 
-def test_a_prognosis_can_be_tuned(cli, tmp_path):
-    data = write_cohort(tmp_path / "a.csv", 160)
-    cli("tune", data, "--out", tmp_path, *OUTCOME, "--features", "f1", "--sampler", "none", "--epochs", 0)
-    assert metrics_of(tmp_path)["accuracy"] > 0.6
+def test_tuning_a_prognosis_finds_the_rate_at_which_the_network_learns(cli, tmp_path, rng):
+    # Only the network can learn this hazard, so the C-index depends on the settings that are searched.
+    table = pd.DataFrame(rng.normal(size=(300, 2)), columns=["f1", "f2"])
+    table = table.assign(os_days=rng.exponential(np.exp(-2 * table["f1"] * table["f2"])), dead=1)
+    table.to_csv(tmp_path / "a.csv", index=False)
+    options = ["--features", "f*", "--sampler", "none", "--layers", 6, "--epochs", 2]
+    cli("tune", tmp_path / "a.csv", "--out", tmp_path, *OUTCOME, *options)
+    found = metrics_of(tmp_path)
+    assert "accuracy" not in found and "Validation C-index" in (tmp_path / "report.html").read_text()
+    assert found["c_index"] > 0.7
+    assert found["c_index"] > min(np.mean(point["c_indices"]) for point in found["points"]) + 0.1

@@ -18,13 +18,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from coldbelief import RBM, load
-from coldbelief.data import tables
-from coldbelief.data.arrays import ArchivedImages
+from coldbelief.data.archives import Archive
 from coldbelief.data.images import read_image
+from coldbelief.data.tables import reading
 from coldbelief.errors import InputError
 from coldbelief.files import remove_leftovers
-from coldbelief.studies import inputs
-from coldbelief.studies.trials import TrialRunner
+from coldbelief.inference import inputs
+from coldbelief.inference.trials import TrialRunner
 from coldbelief.workflows.spreadsheet import write_csv
 
 LABELS = ["</title><script>document.title='run'</script>", "=SUM(A1)", r'_$\frac$/../x"><b id=bold>{{7*7}}']
@@ -99,14 +99,14 @@ def test_an_archive_is_refused_by_its_header(shape, message, tmp_path):
     with zipfile.ZipFile(tmp_path / "set.npz", "w") as archive, archive.open("images.npy", "w") as file:
         np.lib.format.write_array_header_1_0(file, {"descr": "|u1", "fortran_order": False, "shape": shape})
     with pytest.raises(InputError, match=rf"set\.npz.*{message}"):
-        ArchivedImages(tmp_path / "set.npz")
+        Archive(tmp_path / "set.npz")
 
 
 def test_an_archives_other_members_do_no_harm(tmp_path):
     np.savez(path := tmp_path / "set.npz", images=np.ones((1, 2, 2)), label=["é".encode()], odd=np.zeros(1, "i1,f4"))
     with zipfile.ZipFile(path, "a") as archive:
         archive.writestr("README.txt", "notes")
-    assert ArchivedImages(path).table().to_dict("list") == {"label": ["é"]}
+    assert Archive(path).table().to_dict("list") == {"label": ["é"]}
 
 
 @given(st.integers(0, 400), st.integers(1, 255))
@@ -117,7 +117,7 @@ def test_an_archive_with_any_byte_changed_is_read_or_named(tmp_path_factory, pla
     content.getbuffer()[place % content.tell()] ^= change
     path.write_bytes(content.getvalue())
     try:
-        assert ArchivedImages(path)[0].tolist() == [[1, 1], [1, 1]]
+        assert Archive(path).read(0).tolist() == [[1, 1], [1, 1]]
     except InputError as error:
         assert "changed.npz" in str(error)
 
@@ -127,7 +127,7 @@ def test_a_changed_description_is_damage_unless_it_says_that_it_is_newer(tmp_pat
     content = path.read_bytes()
     for old, new, message in [
         (b'momentum\\": 0.5', b'momentum\\": 0.7', "damaged"),
-        (b'format\\": 1', b'format\\": 2', "newer"),
+        (b'format\\": 2', b'format\\": 3', "newer"),
     ]:
         path.write_bytes(content.replace(old, new))
         with pytest.raises(InputError, match=message):
@@ -135,7 +135,7 @@ def test_a_changed_description_is_damage_unless_it_says_that_it_is_newer(tmp_pat
 
 
 def test_tables_and_models_past_their_limits_are_refused_unread(tmp_path, monkeypatch):
-    for name, size, read in [("t.csv", 10**9, lambda path: tables.read_table(path, [])), ("model", 8 * 10**9, load)]:
+    for name, size, read in [("t.csv", 10**9, lambda path: reading.read_table(path, [])), ("model", 8 * 10**9, load)]:
         with (tmp_path / name).open("wb") as sparse:
             sparse.truncate(size + 1)
         with pytest.raises(InputError, match=f"{name} is larger than the limit"):
@@ -144,13 +144,13 @@ def test_tables_and_models_past_their_limits_are_refused_unread(tmp_path, monkey
 
     (tmp_path / "t.csv").write_text("label\n" + "a\n" * 10**7)
     with pytest.raises(InputError, match=r"t\.csv has more lines than the limit"):
-        tables.read_table(tmp_path / "t.csv", [])
+        reading.read_table(tmp_path / "t.csv", [])
 
-    monkeypatch.setattr(tables, "MAX_BYTES", 10_000)
+    monkeypatch.setattr(reading, "MAX_BYTES", 10_000)
     with zipfile.ZipFile(tmp_path / "t.xlsx", "w", zipfile.ZIP_DEFLATED) as archive:
         archive.writestr("sheet.xml", " " * 10_001)
     with pytest.raises(InputError, match=r"t\.xlsx unpacks to more than the limit"):
-        tables.read_table(tmp_path / "t.xlsx", [])
+        reading.read_table(tmp_path / "t.xlsx", [])
 
 
 @pytest.mark.parametrize("layers", ["1025", ",".join(["4"] * 33)])

@@ -68,9 +68,19 @@ def test_contrastive_divergence_is_right_only_when_long(kind, rng):
 @pytest.mark.parametrize("beta", [0.0, 0.4, 1.0, 1.8])
 def test_temperature_is_recovered(beta, rng):
     model = random_model("binary", 1.0)
-    states = all_states(9)[rng.choice(512, 5000, p=probabilities(model, beta))]
+    chances = probabilities(model, beta)
+    states = all_states(9)[rng.choice(512, 5000, p=chances)]
     found = estimate_temperature(model, torch.tensor(states, dtype=torch.uint8))
-    assert abs(found.beta - beta) < 6 * found.error < 0.4
+
+    # The estimate uses 8,192 terms, which is 910 of these states. Enumeration gives the curvature of their
+    # pseudo-likelihood, and the true standard error, which is larger because a state's terms are not independent.
+    bits = torch.tensor(all_states(9), dtype=model.dtype)
+    gaps = (model.fields(bits) * (1 - 2 * bits)).numpy()
+    flips = 1 / (1 + np.exp(-beta * gaps))
+    curvature = 910 * chances @ (gaps**2 * flips * (1 - flips)).sum(axis=1)
+    true_error = np.sqrt(910 * chances @ (gaps * flips).sum(axis=1) ** 2) / curvature
+    assert found.error == pytest.approx(curvature**-0.5, rel=0.1)
+    assert abs(found.beta - beta) < 3.29 * true_error < 0.2  # a false alarm once in 1,000
 
 
 def two_modes(size):

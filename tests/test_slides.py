@@ -12,12 +12,14 @@ from sklearn.metrics import roc_auc_score
 from slide_files import BENIGN, GLASS, MPP, TILE, TUMOUR, layout, mosaic, tile_of, write_slide
 
 from coldbelief import ConvDBNClassifier, DBNClassifier, load
-from coldbelief.data.slides import Slide, read_header
+from coldbelief.data.pyramids import read_header
+from coldbelief.data.slides import Slide
 from coldbelief.errors import InputError
-from coldbelief.learning import tile_features
-from coldbelief.learning.images import as_fractions
-from coldbelief.learning.slide_reading import TileMap, judge_tiles, open_tiles
-from coldbelief.learning.stains import NEUTRAL, Palette, normalise
+from coldbelief.imaging import tile_features
+from coldbelief.imaging.formatting import as_floats
+from coldbelief.imaging.slide_reading import TileMap, judge_tiles, open_tiles
+from coldbelief.imaging.stains import NEUTRAL, Palette, normalise
+from coldbelief.sequences import Cases
 from coldbelief.workflows.prediction_jobs import output_stems
 
 QUICK = ["--layers", "8,12", "--image-size", TILE, "--pretrain-updates", 10, "--epochs", 12, "--sampler", "cd"]
@@ -85,7 +87,7 @@ def test_patients_labels_alone_find_a_small_tumour(cli, cohort, slide_run, tmp_p
 
 def test_slides_without_labels_join_pretraining(cli, cohort, tmp_path, monkeypatch):
     opened, counts, fit = set(), [], DBNClassifier.fit
-    sampled = "coldbelief.estimators.tiles.open_tiles"
+    sampled = "coldbelief.estimators.tile_dbn.open_tiles"
     monkeypatch.setattr(sampled, lambda slide, form: opened.add(slide.path) or open_tiles(slide, form))
 
     def counting(self, X, *arguments, **keywords):
@@ -204,14 +206,14 @@ def test_a_tile_without_contrast_is_left_alone_and_gets_no_diagnosis(tile_model)
     white, pink = (np.full((160, 160, 3), colour, np.uint8) for colour in (255, (230, 150, 200)))
     speck = white.copy()
     speck[80, 80] = 0
-    for tile in map(as_fractions, (white, pink, speck)):
+    for tile in map(as_floats, (white, pink, speck)):
         np.testing.assert_array_equal(normalise(tile), tile)
     assert "ok" not in load(tile_model).assess([white, pink, speck])[1]
 
 
 @given(st.lists(st.floats(0.6, 1.0), min_size=3, max_size=3), st.floats(0, 0.1))
 def test_normalising_undoes_a_change_of_colour(gains, shift):
-    tile = as_fractions(tile_of(BENIGN, np.random.default_rng(0)))
+    tile = as_floats(tile_of(BENIGN, np.random.default_rng(0)))
     changed = normalise(np.float32(tile * gains + shift))
     assert np.abs(changed - normalise(tile)).mean() < 0.015
     np.testing.assert_allclose(Palette.of(changed).mean, NEUTRAL.mean, atol=0.02)
@@ -250,13 +252,15 @@ def test_a_slide_is_not_cleared_while_much_of_it_is_unfamiliar():
     def judged(n_unfamiliar, logits):
         status = np.array(["unfamiliar"] * n_unfamiliar + ["ok"] * (100 - n_unfamiliar))
         found = TileMap(np.zeros((100, 2)), status, np.tile(logits, (100, 1)))
-        return judge_tiles(["slide"], lambda slide: found, np.array(["benign", "tumour"]), "benign")[1][0]
+        return judge_tiles(Cases.of([Slide("a.svs")]), lambda slide: found, np.array(["benign", "tumour"]), "benign")[
+            1
+        ][0]
 
     assert [judged(5, [3, 0]), judged(40, [3, 0]), judged(40, [0, 3])] == ["ok", "unfamiliar", "ok"]
 
 
 def test_ink_on_a_few_tiles_does_not_move_a_slides_palette(rng):
-    tiles = as_fractions(np.array([tile_of(BENIGN, rng) for _ in range(30)]))
+    tiles = as_floats(np.array([tile_of(BENIGN, rng) for _ in range(30)]))
     inked = tiles.copy()
     inked[:2] = [0.1, 0.1, 0.6]
     np.testing.assert_allclose(Palette.of_tiles(inked), Palette.of_tiles(tiles), atol=0.01)

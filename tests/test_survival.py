@@ -16,10 +16,10 @@ from sklearn.pipeline import make_pipeline
 from coldbelief import DBNSurvival, load
 from coldbelief.errors import InputError
 from coldbelief.learning import checkpoint
-from coldbelief.learning.cox import Outcomes, ridge_cox
-from coldbelief.learning.ranks import Ranks
 from coldbelief.progress import listening
-from coldbelief.studies.cox_baselines import fit_cox_baselines
+from coldbelief.survival.cox import Outcomes, ridge_cox
+from coldbelief.survival.ranks import Ranks
+from coldbelief.tasks.cox_baselines import fit_cox_baselines
 
 CLINICAL = ["age", "stage"]
 
@@ -88,12 +88,13 @@ def test_risks_and_curves_are_near_the_truth(model, cohort):
 def test_the_baselines_are_strong_and_hold_only_arrays(model, cohort):
     baselines = fit_cox_baselines(model, cohort[0][:600], cohort[1][:600])
     X, _, risk = (each[600:] for each in cohort)
-    assert np.corrcoef(baselines["ridge_cox"].risk(model, X), risk)[0, 1] > 0.93
-    assert np.abs(baselines["ridge_cox"].survival(model, X, [1])[:, 0] - np.exp(-np.exp(risk))).mean() < 0.06
+    ridge = baselines["ridge_cox"].risk(model.regressors(X))
+    assert np.corrcoef(ridge, risk)[0, 1] > 0.93
+    assert np.abs(baselines["ridge_cox"].survival(ridge, [1])[:, 0] - np.exp(-np.exp(risk))).mean() < 0.06
     encoded = pd.get_dummies(cohort[0][CLINICAL].fillna({"age": 65, "stage": "II"}), drop_first=True, dtype=float)
     table = encoded[:600].assign(time=cohort[1][:600, 0], event=cohort[1][:600, 1])
     plain = CoxPHFitter().fit(table, "time", "event").predict_log_partial_hazard(encoded[600:])
-    assert np.corrcoef(baselines["clinical_only"].risk(model, X), plain)[0, 1] > 0.99
+    assert np.corrcoef(baselines["clinical_only"].risk(model.regressors(X)), plain)[0, 1] > 0.99
     assert all(isinstance(field, np.ndarray) for each in baselines.values() for field in astuple(each))
 
 
@@ -110,7 +111,7 @@ def test_a_nonlinear_hazard_is_learned_where_ridge_cox_fails(rng):
     X = rng.normal(size=(800, 8))
     y = follow_up(1.5 * X[:, 0] * X[:, 1], rng)
     model = DBNSurvival(max_epochs=10, random_state=0).fit(X[:400], y[:400])
-    ridge = fit_cox_baselines(model, X[:400], y[:400])["ridge_cox"].risk(model, X[400:])
+    ridge = fit_cox_baselines(model, X[:400], y[:400])["ridge_cox"].risk(model.regressors(X[400:]))
     assert model.score(X[400:], y[400:]) > concordance_index(y[400:, 0], -ridge, y[400:, 1]) + 0.12
 
 

@@ -12,10 +12,10 @@ from lifelines.utils import concordance_index
 from scipy import optimize, stats
 from sklearn.dummy import DummyRegressor
 
+from coldbelief.metrics.survival_scores import Concordance, censoring_weights
+from coldbelief.metrics.survival_summary import default_horizons, score_survival
 from coldbelief.report import page
-from coldbelief.report.survival import draw_all
-from coldbelief.studies.survival_metrics import default_horizons, score_survival
-from coldbelief.studies.survival_scores import Concordance, censoring_weights
+from coldbelief.report.prognosis_figures import draw_all
 
 HORIZONS = [4, 10.5]
 
@@ -43,7 +43,8 @@ def report(metrics, covariates=("age",)):
     facts = {"data": "table.csv", "split": split, "seed": 0, "features": [], "cautions": [], "pretraining": []}
     metrics = json.loads(json.dumps(metrics | facts | {"covariates": covariates}, allow_nan=False))
     result = SimpleNamespace(title="Cross-validation", model=DummyRegressor(), metrics=metrics)
-    return page.render("survival.html", result=result, figures=draw_all(metrics), note="", n_resamples=1000)
+    result.model.pretraining_ = []
+    return page.render("prognosis.html", result=result, figures=draw_all(result), note="", n_resamples=1000)
 
 
 def text_of(html):

@@ -33,3 +33,12 @@ def remove_leftovers(path: Path) -> None:
     """Of writes to ``path`` that were killed. Only for a caller that knows that nobody is writing it."""
     for partial in path.parent.glob(f".{glob.escape(path.name)}.*.partial"):
         partial.unlink(missing_ok=True)
+
+
+def file_state(path: Path) -> tuple[str, int, int] | None:
+    """Return a file's name, size and time of change, which stand for its content. None if it cannot be reached."""
+    try:
+        state = path.stat()
+    except (OSError, ValueError):
+        return None
+    return str(path), state.st_size, state.st_mtime_ns

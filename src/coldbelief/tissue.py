@@ -1,6 +1,6 @@
 """Telling stained tissue from glass by its colour. Images are RGB, with the channels last."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from enum import IntEnum
 
 import numpy as np
@@ -13,7 +13,9 @@ _SOME_GLASS = 0.1
 _FLATTEST = 3.0
 
 
-class Glance(IntEnum):
+class Content(IntEnum):
+    """What the colours of an image say that it shows."""
+
     TISSUE = 0
     UNSTAINED = 1
     BLANK = 2
@@ -21,7 +23,7 @@ class Glance(IntEnum):
 
 
 def tissue_mask(pixels: np.ndarray) -> np.ndarray:
-    """Of the bytes of a whole slide's overview, in which the glass may have a tint of its own."""
+    """Mark the tissue in the bytes of a slide's overview, whose glass may have a tint of its own."""
     sample = pixels.reshape(-1, 3)[:: max(pixels.size // 300_000, 1)].astype(np.int16)
     glass = np.percentile(sample, 90, axis=0).astype(np.int16)
     shows_glass = glass.min() > 200 and (np.abs(sample - glass).max(axis=1) <= 4).mean() > 0.1
@@ -31,21 +33,26 @@ def tissue_mask(pixels: np.ndarray) -> np.ndarray:
     return mask
 
 
-def glance(fractions: np.ndarray) -> Glance:
-    """Of one tile or field. It is blank if it shows bright glass and next to nothing else."""
-    sample = fractions[::3, ::3] * 255
+def contents_of(images: Iterable[np.ndarray], stained: bool) -> np.ndarray:
+    """Return the `Content` of each float image. To a model that is not of stained tissue, all are tissue."""
+    return np.array([_content(image) if stained else Content.TISSUE for image in images], np.uint8)
+
+
+def _content(floats: np.ndarray) -> Content:
+    """Judge one tile or field. It is blank if it shows bright glass and next to nothing else."""
+    sample = floats[::3, ::3] * 255
     green = sample[:, :, 1]
     share = (_is_tinted(sample) & (green < green.max() - 8)).mean()
     if green.mean() >= _DARKEST_GLASS and (green.std() < _FLATTEST or share < _LEAST_TISSUE):
-        return Glance.BLANK
+        return Content.BLANK
     if share < _LEAST_TISSUE:
-        return Glance.UNSTAINED
+        return Content.UNSTAINED
     glass = ~_is_tinted(sample) & (green > _DARKEST_GLASS)
-    return Glance.PARTLY_GLASS if glass.mean() > _SOME_GLASS else Glance.TISSUE
+    return Content.PARTLY_GLASS if glass.mean() > _SOME_GLASS else Content.TISSUE
 
 
 def looks_stained(images: Sequence[np.ndarray]) -> bool:
-    """Whether nearly all of some images, as fractions, are pink or purple on the whole, and are not flat."""
+    """Tell whether nearly all of some float images are pink or purple on the whole, and are not flat."""
     red, green, blue = 255 * np.array([image[::3, ::3].mean(axis=(0, 1)) for image in images]).T
     has_texture = np.array([255 * image[::3, ::3, 1].std() >= _FLATTEST for image in images])
     tinted = (np.minimum(red, blue) > green) & (np.maximum(red, blue) > green + 5) & (np.maximum(red, blue) <= 255)

@@ -66,11 +66,14 @@ def _progress() -> Iterator[None]:
 
 
 def summarise(metrics: dict[str, Any], out: Path) -> None:
-    for name, scores in {"Test": metrics["test"], **metrics["baselines"]}.items():
-        typer.echo(f"{name if name == 'Test' else 'Baseline (' + name.replace('_', ' ') + ')'}: {_headline(scores)}")
+    """Print a study's headline figures and its cautions."""
+    scores = {"Test": metrics["test"]}
+    scores |= {f"Baseline ({name.replace('_', ' ')})": each for name, each in metrics["baselines"].items()}
     for level in ("patients", "nodules"):
         if level in metrics:
-            typer.echo(f"Test, of {metrics[level]['test']['n']} {level}: {_headline(metrics[level]['test'])}")
+            scores[f"Test, of {metrics[level]['test']['n']} {level}"] = metrics[level]["test"]
+    for title, each in scores.items():
+        typer.echo(f"{title}: {_headline(each, metrics['measure'])}")
     if metrics.get("positive"):
         typer.echo(f"Positive class: {metrics['positive']}")
     if metrics["tiles"] is not None:
@@ -85,8 +88,9 @@ def summarise(metrics: dict[str, Any], out: Path) -> None:
     typer.echo(f"Report: {out / 'report.html'}")
 
 
-def _headline(scores: dict[str, Any]) -> str:
-    key, name, form = ("c_index", "C-index", ".3f") if "c_index" in scores else ("accuracy", "accuracy", ".1%")
+def _headline(scores: dict[str, Any], measure: dict[str, str]) -> str:
+    key, name = measure["key"], measure["title"]
+    form = ".1%" if "accuracy" in key else ".3f"
     if scores[key] is None:
         return f"the {name} is not defined"
     ends = scores["intervals"][key]

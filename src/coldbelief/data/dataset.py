@@ -2,9 +2,11 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import ClassVar, Protocol
 
 import pandas as pd
+
+from coldbelief.sequences import Images
 
 
 @dataclass(frozen=True)
@@ -37,35 +39,62 @@ class Columns:
     spacing: float | None = None
 
 
-class Needs(NamedTuple):
-    """What a trained model takes: its ``features``, or None for images.
+class Target(Protocol):
+    """What a data set gives a model to learn. `coldbelief.data.targets` has one for each task."""
 
-    A survival model has the kinds of its ``covariates`` ("number" or "category"), and a CT model that can cut
-    patches has their window, spacing and size as ``ct``.
-    """
+    task: ClassVar[str]
+    """The name of the module in `coldbelief.tasks` that learns it."""
 
-    features: list[str] | None = None
-    covariates: dict[str, str] | None = None
-    ct: tuple[Any, float, int] | None = None
+    stratum: ClassVar[str]
+    """The column of the rows that splits are balanced by."""
+
+    has_validation: ClassVar[bool]
+    """Whether training needs validation rows. Survival models choose their settings by cross-fitting instead."""
+
+    has_clinical_features: ClassVar[bool]
+    """Whether a table's features may have gaps, may be equal for different patients, and must be named."""
+
+    def column_names(self, asked: Columns) -> list[str | None]:
+        """List the names that its columns may have, which help to find a table's header."""
+
+    def read(self, source: Path, table: pd.DataFrame, asked: Columns) -> tuple[pd.DataFrame, dict[str, str]]:
+        """Return its columns for the rows, and the name that each has in the table."""
+
+    def check_trainable(self, data: "Dataset") -> None:
+        """Refuse data that has too few cases to learn from."""
+
+    def unrepresented(self, rows: pd.DataFrame, training: pd.DataFrame) -> list[str]:
+        """Name what the training rows must include, and do not."""
 
 
 @dataclass(frozen=True)
 class Dataset:
-    """``inputs`` gives one image at a time, or is a data frame of numeric features.
+    """Images or numeric features, with a table that describes each.
 
-    ``rows`` has ``path``, ``label`` and ``group`` as text, and may have ``fold``, ``split``, ``magnification``,
-    ``mpp`` and ``nodule``. ``grouped_by`` says where the groups came from; without it, each row is its own.
-    With ``split_by``, that column's cells are in ``block``. Survival data has ``time`` and ``event``, and its
-    label is "event" or "censored". ``covariates`` has floats with NaN for gaps, or text with None.
-    ``mpp``, ``window`` and ``spacing`` are as in `Columns`, and ``independent`` says that no groups are wanted.
-    ``groups_guessed`` says that they are folders or specimens, which nobody said to be patients.
-    ``cautions`` and the counts of ``copies`` are for the report.
+    Attributes
+    ----------
+    rows : DataFrame
+        Has ``path`` and ``group`` as text, and the target's columns: ``label``, or ``time`` and ``event``. It may
+        also have ``fold``, ``split``, ``magnification``, ``mpp``, ``nodule`` and, with ``split_by``, ``block``.
+    grouped_by : str or None
+        Where the groups came from. Without it, each row is a group of its own.
+    covariates : DataFrame or None
+        Floats with NaN for gaps, or text with None.
+    mpp, window, spacing
+        As in `Columns`.
+    independent : bool
+        Whether the user said that no groups are wanted.
+    groups_guessed : bool
+        Whether the groups are folders or specimens, which nobody said to be patients.
+    cautions, copies
+        Warnings and counts of copies, for the report.
     """
 
     source: Path
-    inputs: Any
+    inputs: Images | pd.DataFrame
     rows: pd.DataFrame
     grouped_by: str | None
+    target: Target
     covariates: pd.DataFrame | None = None
     split_by: str | None = None
     cautions: tuple[str, ...] = ()
@@ -78,8 +107,14 @@ class Dataset:
 
     @property
     def holds_images(self) -> bool:
-        return not isinstance(self.inputs, pd.DataFrame)
+        return isinstance(self.inputs, Images)
 
     @property
-    def is_survival(self) -> bool:
-        return "time" in self.rows
+    def images(self) -> Images:
+        assert isinstance(self.inputs, Images)
+        return self.inputs
+
+    @property
+    def features(self) -> pd.DataFrame:
+        assert isinstance(self.inputs, pd.DataFrame)
+        return self.inputs

@@ -5,9 +5,9 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from coldbelief.data.columns import SPLIT_NAMES
 from coldbelief.data.images import find_images
-from coldbelief.data.splits import MIN_GROUPS
+from coldbelief.data.tables.columns import SPLIT_NAMES
+from coldbelief.data.targets import MIN_GROUPS
 from coldbelief.errors import InputError
 
 

@@ -3,7 +3,6 @@
 import os
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +11,9 @@ from PIL import Image, ImageOps
 from PIL.TiffImagePlugin import PHOTOMETRIC_INTERPRETATION
 
 from coldbelief.errors import InputError
+from coldbelief.files import file_state
 from coldbelief.progress import log
+from coldbelief.sequences import ImageReader, Images
 
 MAX_PIXELS = 80_000_000
 # Pillow knows many more, some by running other programs.
@@ -66,57 +67,26 @@ def _pixels(image: Image.Image) -> np.ndarray:
     return np.asarray(image if image.mode == mode else image.convert(mode))
 
 
-class ImageFiles:
-    def __init__(self, paths: Sequence[Path]) -> None:
-        self.paths = paths
+class _FileReader(ImageReader):
+    """Its keys are paths."""
 
-    def __len__(self) -> int:
-        return len(self.paths)
+    def read(self, key: Path) -> np.ndarray:
+        return read_image(key)
 
-    def __getitem__(self, index: int) -> np.ndarray:
-        return read_image(self.paths[index])
+    def describe(self, key: Path) -> str:
+        return str(key)
 
-    def describe(self, index: int) -> str:
-        return str(self.paths[index])
-
-
-class _Scaled(np.ndarray):
-    mpp: float
+    def identify(self, key: Path) -> Any:
+        return file_state(key)
 
 
-@dataclass(frozen=True)
-class ScaledImages:
-    """Those ``chosen`` of some images. Each carries its microns a pixel as an ``mpp`` attribute, unless that is NaN."""
+def image_files(paths: Sequence[Path]) -> Images:
+    return Images.read_by(_FileReader(), np.array(paths, object))
 
-    images: Any
-    chosen: np.ndarray
-    mpp: np.ndarray
 
-    def __len__(self) -> int:
-        return len(self.chosen)
-
-    def __getitem__(self, index: int) -> np.ndarray:
-        pixels = self.images[int(self.chosen[index])]
-        if not np.isnan(self.mpp[index]):
-            pixels = pixels.view(_Scaled)
-            pixels.mpp = float(self.mpp[index])
-        return pixels
-
-    def describe(self, index: int) -> str:
-        return self.images.describe(int(self.chosen[index]))
-
-    def subset(self, places: np.ndarray) -> "ScaledImages":
-        """A part of a long list of files stays small when it is sent to another process."""
-        if not isinstance(self.images, ImageFiles):
-            return ScaledImages(self.images, self.chosen[places], self.mpp[places])
-        files = ImageFiles([self.images.paths[index] for index in self.chosen[places]])
-        return ScaledImages(files, np.arange(len(places)), self.mpp[places])
-
-    @property
-    def files(self) -> Sequence[Path]:
-        """Those that hold the pixels."""
-        source = getattr(self.images, "images", self.images)
-        return source.paths if isinstance(source, ImageFiles) else [source.path]
+def paths_of(images: Images) -> list[Path] | None:
+    """Return each image's file, or None if they are not files of their own."""
+    return list(images.keys) if isinstance(images.reader, _FileReader) else None
 
 
 def is_hidden(name: str) -> bool:

@@ -11,6 +11,7 @@ import numpy as np
 import pandas as pd
 
 from coldbelief.data.dataset import Dataset
+from coldbelief.data.targets import Labels
 from coldbelief.errors import InputError
 
 _MAX_BYTES = 2_000_000_000
@@ -56,7 +57,7 @@ def mnist_dataset(folder: Path) -> Dataset:
         for name, (_, labels) in sets.items()
     ).reset_index(drop=True)
     features = pd.DataFrame(pixels, columns=[f"pixel{index}" for index in range(pixels.shape[1])], copy=False)
-    return Dataset(folder, features, rows.assign(group=rows["path"]), None)
+    return Dataset(folder, features, rows.assign(group=rows["path"]), None, Labels())
 
 
 def _read_idx(path: Path, n_dimensions: int) -> np.ndarray:

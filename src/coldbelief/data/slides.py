@@ -1,72 +1,14 @@
-"""Whole slides and large images: their scale, and regions of their pixels."""
+"""A slide as users and models refer to it: by its path and its scale."""
 
 import hashlib
-import math
-import struct
-import warnings
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
 
-import numpy as np
-from PIL import Image, TiffImagePlugin
-
-from coldbelief.data.images import FORMATS, SLIDE_SUFFIXES, read_image
+from coldbelief.data.pyramids import OpenedSlide
+from coldbelief.data.tiles import Tiles
 from coldbelief.errors import InputError
-from coldbelief.extras import require
-
-if TYPE_CHECKING:
-    from coldbelief.data.tiles import Mapper, Tiles
-
-LARGE_SIDE = 2048
-MAX_SLIDE_PIXELS = 200_000_000_000
-# Office programs write 72 to 600 dots an inch into any file, which is no measurement of tissue.
-_COARSEST_MPP = 20.0
-_MICRONS_AN_INCH, _BIG_TIFF = 25_400, 43
-
-
-class Header(NamedTuple):
-    """``is_slide`` if only OpenSlide reads it. A file that cannot be opened has a size of zero."""
-
-    size: tuple[int, int] = (0, 0)
-    mpp: float | None = None
-    is_slide: bool = False
-    is_colour: bool = True
-
-    @property
-    def is_large(self) -> bool:
-        return self.is_slide or (self.is_colour and max(self.size) > LARGE_SIDE)
-
-
-def read_header(path: Path) -> Header:
-    """Damage is left for whoever reads the pixels to name."""
-    try:
-        if path.suffix.lower() in SLIDE_SUFFIXES | {".dcm"} or _is_pyramid(path):
-            return Header(is_slide=True)
-        with warnings.catch_warnings(action="ignore"), Image.open(path, formats=FORMATS) as image:
-            dots = float(image.info.get("dpi", (0,))[0]) if image.format == "TIFF" else 0.0
-            mpp = _plausible(_MICRONS_AN_INCH / dots) if dots else None
-            return Header(image.size, mpp, is_colour=Image.getmodebase(image.mode) != "L")
-    except (OSError, ValueError, SyntaxError, EOFError, TypeError, struct.error, Image.DecompressionBombError):
-        return Header()
-
-
-def _is_pyramid(path: Path) -> bool:
-    """A tiled TIFF that is large or has more levels. Only its tags are read, as Pillow may not know its pixels."""
-    if path.suffix.lower() not in (".tif", ".tiff"):
-        return False
-    with path.open("rb") as file, warnings.catch_warnings(action="ignore"):
-        start = file.read(16)
-        tags = TiffImagePlugin.ImageFileDirectory_v2(start if _BIG_TIFF in start[2:4] else start[:8])
-        file.seek(tags.next)
-        tags.load(file)
-        side = max(tags.get(TiffImagePlugin.IMAGEWIDTH, 0), tags.get(TiffImagePlugin.IMAGELENGTH, 0))
-    return TiffImagePlugin.TILEWIDTH in tags and (side > LARGE_SIDE or bool(tags.next))
-
-
-def _plausible(mpp: float) -> float | None:
-    return mpp if 0.01 <= mpp <= _COARSEST_MPP else None
+from coldbelief.sequences import Mapper
 
 
 @dataclass(frozen=True)
@@ -82,27 +24,24 @@ class Slide:
     default_mpp: float | None = None
     overlap: float = 0.0
 
-    def open(self) -> "OpenedSlide":
-        return OpenedSlide(self)
+    def open(self) -> OpenedSlide:
+        return OpenedSlide(Path(self.path), self.mpp, self.default_mpp)
 
-    def tiles(self, microns: float, pixels: int, mapper: "Mapper" = map) -> "Tiles":
-        """The squares of tissue that are ``microns`` wide, each read with at least about ``pixels`` a side."""
-        from coldbelief.data.tiles import Tiles
-
+    def tiles(self, microns: float, pixels: int, mapper: Mapper = map) -> Tiles:
+        """Find the squares of tissue that are ``microns`` wide, each read with at least about ``pixels`` a side."""
         return Tiles(self.open(), microns, pixels, self.overlap, mapper)
 
     @property
     def digest(self) -> bytes:
-        """Of the content, whatever the file's name."""
+        """A hash of the content, which does not depend on the file's name."""
         try:
             state = Path(self.path).stat()
             return _digest(Path(self.path), state.st_size, state.st_mtime_ns)
         except OSError as error:
             raise InputError(f"{self.path} cannot be read: {error.strerror}.") from error
 
-    @property
-    def key(self) -> bytes:
-        """Of everything that decides its tiles."""
+    def cache_key(self) -> bytes:
+        """Return a digest of everything that decides the tiles."""
         return self.digest + repr((self.mpp, self.default_mpp, self.overlap)).encode()
 
 
@@ -111,66 +50,5 @@ def _digest(path: Path, size: int, modified: int) -> bytes:
     with path.open("rb") as file:
         digest = hashlib.file_digest(file, "sha256")
     if path.suffix.lower() in (".mrxs", ".vms", ".vmu", ".dcm"):  # these keep their pixels in other files
-        digest.update(OpenedSlide(Slide(path, 1.0)).properties.get("openslide.quickhash-1", "").encode())
+        digest.update(Slide(path, 1.0).open().properties.get("openslide.quickhash-1", "").encode())
     return digest.digest()
-
-
-class OpenedSlide:
-    """Only the pyramid is ever read, never the label or the macro image. Threads may share one.
-
-    Coordinates are pixels of the finest level, from the corner of the scanned area, as in QuPath.
-    """
-
-    def __init__(self, slide: Slide) -> None:
-        self.path, header = Path(slide.path), read_header(Path(slide.path))
-        self.properties: dict[str, str] = {}
-        self._errors: tuple[type[Exception], ...] = ()
-        if header.is_slide:
-            self._source, self.properties = self._open_pyramid()
-            width, height = self._source.dimensions
-            self.downsamples: tuple[float, ...] = self._source.level_downsamples
-            recorded = _plausible(float(self.properties.get("openslide.mpp-x", math.inf)))
-        else:
-            self._source = read_image(self.path)
-            if self._source.ndim != 3:
-                raise InputError(f"{self.path} is grey, and tissue is found by its stain.")
-            (height, width, _), self.downsamples, recorded = self._source.shape, (1.0,), header.mpp
-        bounds = {"x": 0, "y": 0, "width": width, "height": height}
-        left, top, width, height = (int(self.properties.get(f"openslide.bounds-{n}", v)) for n, v in bounds.items())
-        self._origin, self.size = (left, top), (width, height)
-        if width * height > MAX_SLIDE_PIXELS:
-            raise InputError(f"{self.path} has {width} x {height} pixels; the limit is {MAX_SLIDE_PIXELS:,}.")
-        mpp = slide.mpp or recorded or slide.default_mpp
-        if mpp is None:
-            raise InputError(
-                f"{self.path} does not record its scale. Give its microns a pixel with --mpp, or in an 'mpp' column."
-            )
-        self.mpp = mpp
-
-    def _open_pyramid(self) -> tuple[Any, dict[str, str]]:
-        openslide = require("openslide", "slides")
-        self._errors = (openslide.OpenSlideError,)
-        if not self.path.is_file():
-            raise InputError(f"{self.path} does not exist.")
-        try:
-            source = openslide.OpenSlide(self.path)
-            return source, dict(source.properties)
-        except openslide.OpenSlideError as error:
-            raise InputError(f"{self.path} is damaged, or is not a slide that OpenSlide reads ({error}).") from error
-
-    def level_for(self, downsample: float) -> int:
-        """The coarsest level that is no coarser than this, give or take a twentieth."""
-        return max((level for level, own in enumerate(self.downsamples) if own <= 1.05 * downsample), default=0)
-
-    def read(self, x: int, y: int, level: int, width: int, height: int) -> np.ndarray:
-        """RGB bytes of a region whose size is in the level's own pixels. What was not scanned is white."""
-        if isinstance(self._source, np.ndarray):
-            part = self._source[y : y + height, x : x + width]
-            return np.pad(part, ((0, height - len(part)), (0, width - part.shape[1]), (0, 0)), constant_values=255)
-        try:
-            region = self._source.read_region((x + self._origin[0], y + self._origin[1]), level, (width, height))
-        except self._errors as error:
-            raise InputError(f"{self.path} is damaged: {error}.") from error
-        if region.getchannel("A").getextrema()[0] < 255:
-            region = Image.alpha_composite(Image.new("RGBA", region.size, "white"), region)
-        return np.frombuffer(region.tobytes("raw", "RGB"), np.uint8).reshape(height, width, 3)

@@ -1,31 +1,32 @@
-"""Whatever the user names as DATA, read into a `Dataset`."""
+"""The one reader of whatever the user names as DATA or INPUT, with labels or without."""
 
-import os
-import unicodedata
 from collections.abc import Iterable
 from dataclasses import replace
-from itertools import takewhile
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import pandas as pd
 
-from coldbelief.data import columns, tables
-from coldbelief.data.arrays import ArchivedImages
-from coldbelief.data.covariates import find_kinds, read_covariates
+from coldbelief.data.archives import Archive
 from coldbelief.data.ct import CandidatePatches, PatchCut, is_candidate_table
 from coldbelief.data.ct.patches import NO_CUT
-from coldbelief.data.dataset import Columns, Dataset, Needs
-from coldbelief.data.features import listed_columns, unclaimed_columns
+from coldbelief.data.dataset import Columns, Dataset
 from coldbelief.data.folders import folder_table
-from coldbelief.data.images import ImageFiles
+from coldbelief.data.images import find_images, image_files
 from coldbelief.data.mnist import idx_files, mnist_dataset
-from coldbelief.data.numbers import read_numbers
-from coldbelief.data.outcomes import check_options, outcome_cautions, suggest_command
-from coldbelief.data.rows import Described, describe_rows
-from coldbelief.data.selection import SelectedImages, columns_tested, select_rows
+from coldbelief.data.tables import columns, reading
+from coldbelief.data.tables.covariates import find_kinds, read_covariates
+from coldbelief.data.tables.features import listed_columns, unclaimed_columns
+from coldbelief.data.tables.numbers import read_numbers
+from coldbelief.data.tables.outcomes import check_options, outcome_cautions, suggest_command
+from coldbelief.data.tables.paths import read_paths, require_files
+from coldbelief.data.tables.roles import Described, describe_new_rows, describe_rows
+from coldbelief.data.tables.selection import columns_tested, select_rows
+from coldbelief.data.targets import target_for
 from coldbelief.errors import InputError
+from coldbelief.needs import Needs
 from coldbelief.progress import log
+from coldbelief.sequences import Images
 
 _NO_PATHS = (
     ". With no 'path' column, this is read as a table of features: choose them with --features, or name the "
@@ -33,78 +34,157 @@ _NO_PATHS = (
 )
 
 
-class Opened(NamedTuple):
-    """The selected rows' cells, the names that they have in the whole table, and an ``.npz`` file's images."""
+class _Listing(NamedTuple):
+    """The cells of the selected rows as text, the name of each row, and their images if they have any."""
 
     table: pd.DataFrame
     names: pd.Series
-    archived: Any
+    images: Images | None
 
 
-def open_table(source: Path, asked: Columns, expected: Iterable[str | None]) -> Opened:
-    """A table, an ``.npz`` file or class folders, as text. ``expected`` names help to find a table's header."""
-    archived: Any = None
-    if source.is_dir():
-        whole = folder_table(source)
-    elif source.suffix.lower() == ".npz":
-        archived = ArchivedImages(source)
-        whole = archived.table()
-    elif source.suffix.lower() in tables.SUFFIXES:
-        whole = tables.read_table(source, filter(None, expected))
-    else:
-        raise InputError(f"{source} is not a folder, a CSV, TSV or XLSX table, or an .npz file.")
-    table, positions = select_rows(source, whole, asked.where)
-    names = pd.Series([f"{source.name}[{position}]" for position in positions], table.index, name="path")
-    return Opened(table, names, SelectedImages(archived, positions) if archived and asked.where else archived)
+def read_dataset(source: Path, asked: Columns, needs: Needs | None = None, *, labelled: bool = True) -> Dataset:
+    """Read data for training, or for the model that has these ``needs``. Images are not decoded yet.
 
-
-def read_dataset(source: Path, asked: Columns, needs: Needs | None = None) -> Dataset:
-    """Labelled data, for training or for the model that has these ``needs``.
-
-    Images are only checked to exist; they are decoded later.
+    Data that is not ``labelled`` is only to be predicted. It may be any file or folder of images, and a missing
+    file or number is left for the prediction to report in its own row.
     """
-    if not source.exists():
-        raise InputError(f"{source} does not exist.")
-    feature_names, kinds, _ = needs or Needs()
-    check_options(asked, bool(asked.covariates or kinds))
+    target = target_for(asked)
+    kinds = needs.covariates if needs else None
+    if labelled:
+        if not source.exists():
+            raise InputError(f"{source} does not exist.")
+        check_options(asked, bool(asked.covariates or kinds))
     if source.is_dir() and idx_files(source):
         return _mnist(source, asked)
-    outcome = [asked.time, asked.event] if asked.time else [asked.label, *columns.LABEL_NAMES]
-    table, paths, images = open_table(source, asked, [*outcome, asked.path, *columns.PATH_NAMES])
-    if source.is_dir():
-        paths = table["path"]
-        images = _existing_files(source, paths, source)
-    elif not (images or asked.features) and feature_names is None:
-        if columns.find_column(source, table, asked.path, columns.PATH_NAMES):
-            paths = path_cells(source, table, asked)
-            images = _existing_files(source, paths, source.parent)
-        elif is_candidate_table(table):
-            images = CandidatePatches(source, table, asked.scans or source.parent, _cut(asked, needs))
-            asked = replace(asked, window=images.cut.window, spacing=images.cut.spacing)
-    _check_image_options(source, asked, images)
-    rows, grouped_by, roles, guessed = described = describe_rows(source, table, paths, asked)
-    if isinstance(images, CandidatePatches) and (guessed or not grouped_by) and asked.group != "none":
-        rows["group"], grouped_by, guessed = images.groups, "the scans' patients", False
-    if kinds is None and asked.covariates:
-        reserved = [roles[role] for role in ("time", "event", "group") if role in roles]
+
+    listing = _list(source, asked, needs, target.column_names(asked) if labelled else [], labelled)
+    table, images = listing.table, listing.images
+    if not labelled:
+        described = describe_new_rows(source, table, listing.names, asked)
+    else:
+        _check_image_options(source, asked, images)
+        described = describe_rows(source, table, listing.names, asked, target)
+    if images is not None and isinstance(images.reader, CandidatePatches):
+        asked = replace(asked, window=images.reader.cut.window, spacing=images.reader.cut.spacing)
+        if (described.groups_guessed or not described.grouped_by) and asked.group != "none":
+            rows = described.rows.assign(group=images.reader.groups)
+            described = Described(rows, "the scans' patients", described.roles, groups_guessed=False)
+
+    if kinds is None and asked.covariates and labelled:
+        reserved = [described.roles[role] for role in ("time", "event", "group") if role in described.roles]
         kinds = find_kinds(source, table, listed_columns(source, table, asked.covariates, reserved))
     covariates = read_covariates(source, table, kinds) if kinds else None
-    inputs, cautions = images, []
-    if asked.features == "none" or feature_names == []:
-        inputs = pd.DataFrame(index=rows.index)
+    inputs = images
+    if asked.features == "none" or (needs and needs.features == []):
+        inputs = pd.DataFrame(index=described.rows.index)
     elif images is None:
-        if needs and feature_names is None:
-            path_cells(source, table, asked)  # says what the table lacks
-        names = feature_names or _choose_features(source, table, described, asked, kinds or {})
-        log.info("Features: %s", columns.listed(names))
-        hint = "" if feature_names or asked.features else _NO_PATHS
-        inputs = read_numbers(source, table, names, hint, allow="gaps" if asked.time else "numbers")
-    if asked.time:
-        cautions = outcome_cautions([inputs if images is None else None, covariates], rows)
+        inputs = _read_features(source, table, described, asked, needs, kinds or {}, labelled)
+    cautions = []
+    if labelled and target.has_clinical_features:
+        cautions = outcome_cautions([inputs if images is None else None, covariates], described.rows)
     return Dataset(
-        source, inputs, rows, grouped_by, covariates, roles.get("block"), tuple(cautions), asked.mpp, asked.window,
-        asked.spacing, independent=asked.group == "none", groups_guessed=guessed,
-    )  # fmt: skip
+        source,
+        inputs,
+        described.rows,
+        described.grouped_by,
+        target,
+        covariates,
+        split_by=described.roles.get("block"),
+        cautions=tuple(cautions),
+        mpp=asked.mpp,
+        window=asked.window,
+        spacing=asked.spacing,
+        independent=asked.group == "none",
+        groups_guessed=described.groups_guessed,
+    )
+
+
+def _list(source: Path, asked: Columns, needs: Needs | None, expected: list[str | None], labelled: bool) -> _Listing:
+    """Open a source of any kind. The ``expected`` names help to find a table's header."""
+    suffix = "" if source.is_dir() else source.suffix.lower()
+    if suffix in reading.SUFFIXES:
+        return _list_table(source, asked, needs, expected, labelled)
+    if needs and needs.features is not None and not labelled:
+        raise InputError(f"This model takes a table of features, and {source} is not a CSV, TSV or XLSX file.")
+    if suffix == ".npz":
+        return _list_archive(source, asked, labelled)
+    if not labelled:
+        return _list_files(source, asked, needs)
+    if not source.is_dir():
+        raise InputError(f"{source} is not a folder, a CSV, TSV or XLSX table, or an .npz file.")
+    table, _ = select_rows(source, folder_table(source), asked.where)
+    require_files(source, table["path"], source)
+    return _Listing(table, table["path"], image_files([source / path for path in table["path"]]))
+
+
+def _list_table(
+    source: Path, asked: Columns, needs: Needs | None, expected: list[str | None], labelled: bool
+) -> _Listing:
+    if needs and needs.features is not None:
+        expected = [*expected, *needs.features, *(needs.covariates or ())]
+    whole = reading.read_table(source, filter(None, [*expected, asked.path, *columns.PATH_NAMES]))
+    table, positions = select_rows(source, whole, asked.where)
+    names = _numbered(source.name, positions, table)
+    if (asked.features and labelled) or (needs and needs.features is not None):
+        return _Listing(table, names, None)
+    if path_column := columns.find_column(source, table, asked.path, columns.PATH_NAMES):
+        paths = read_paths(source, table[path_column])
+        if labelled:
+            require_files(source, paths, source.parent)
+        return _Listing(table, paths, image_files([source.parent / path for path in paths]))
+    if labelled and is_candidate_table(table):
+        patches = CandidatePatches(source, table, asked.scans or source.parent, _cut(asked, needs))
+        return _Listing(table, names, Images.read_by(patches, range(len(table))))
+    if needs:
+        advice = " To predict CT candidates, give the scans and --candidates." if is_candidate_table(table) else ""
+        raise InputError(
+            f"{source} has no 'path' column. Its columns are: {columns.listed(table.columns)}. "
+            f"Name the one that holds the images with --path-column.{advice}"
+        )
+    return _Listing(table, names, None)
+
+
+def _list_archive(source: Path, asked: Columns, labelled: bool) -> _Listing:
+    archive = Archive(source)
+    table, positions = select_rows(source, archive.table(tolerant=not labelled), asked.where)
+    names = _numbered(source.name if labelled else str(source), positions, table)
+    return _Listing(table, names, Images.read_by(archive, positions))
+
+
+def _list_files(source: Path, asked: Columns, needs: Needs | None) -> _Listing:
+    """List one image, or all of those below a folder."""
+    if asked.where or (needs and needs.covariates):
+        wanted = "--where selects the rows of" if asked.where else "The model's covariates must come from"
+        raise InputError(f"{wanted} a table, and {source} is not one.")
+    files = find_images(source) if source.is_dir() else [source]
+    if not files:
+        raise InputError(f"{source} holds no images.")
+    names = pd.Series([str(file) for file in files], name="path")
+    return _Listing(pd.DataFrame(index=names.index), names, image_files(files))
+
+
+def _numbered(name: str, positions: Iterable[int], table: pd.DataFrame) -> pd.Series:
+    """Name rows by their positions in the whole table, so that selecting some does not rename them."""
+    return pd.Series([f"{name}[{position}]" for position in positions], table.index, name="path")
+
+
+def _read_features(
+    source: Path,
+    table: pd.DataFrame,
+    described: Described,
+    asked: Columns,
+    needs: Needs | None,
+    covariates: Iterable[str],
+    labelled: bool,
+) -> pd.DataFrame:
+    known = needs.features if needs else None
+    if needs and known and not labelled:
+        return read_numbers(source, table, known, allow="anything" if needs.covariates is None else "gaps")
+    names = known or _choose_features(source, table, described, asked, covariates)
+    log.info("Features: %s", columns.listed(names))
+    hint = "" if known or asked.features else _NO_PATHS
+    allows_gaps = target_for(asked).has_clinical_features
+    return read_numbers(source, table, names, hint, allow="gaps" if allows_gaps else "numbers")
 
 
 def _cut(asked: Columns, needs: Needs | None) -> PatchCut:
@@ -115,8 +195,10 @@ def _cut(asked: Columns, needs: Needs | None) -> PatchCut:
     return PatchCut(*needs.ct)
 
 
-def _check_image_options(source: Path, asked: Columns, images: Any) -> None:
-    if asked.scans and not isinstance(images, CandidatePatches):
+def _check_image_options(source: Path, asked: Columns, images: Images | None) -> None:
+    if images is not None and isinstance(images.reader, CandidatePatches):
+        return
+    if asked.scans:
         raise InputError(f"--scans is for a table with seriesuid, coordX, coordY and coordZ, which {source} is not.")
     if (asked.window is None) != (asked.spacing is None):
         raise InputError("--window and --spacing go together: a scan is cut into patches by both.")
@@ -139,7 +221,7 @@ def _choose_features(
     if asked.features:
         return listed_columns(source, table, asked.features, reserved)
     free = unclaimed_columns(table, reserved + columns_tested(source, table, asked.where))
-    if asked.time:
+    if target_for(asked).has_clinical_features:
         raise InputError(
             f"{source} has no 'path' column, so name its features with --features: left to a guess, another outcome "
             "could slip in as one. Check the columns of this command, and run it:\n"
@@ -150,43 +232,3 @@ def _choose_features(
             f"{source} has no 'path' column and no columns of features. It has: {columns.listed(table.columns)}."
         )
     return free
-
-
-def path_cells(source: Path, table: pd.DataFrame, asked: Columns) -> pd.Series:
-    column = columns.find_column(source, table, asked.path, columns.PATH_NAMES)
-    if column is None:
-        raise InputError(
-            f"{source} has no 'path' column. Its columns are: {columns.listed(table.columns)}. "
-            "Name the one that holds the images with --path-column."
-            + " To predict CT candidates, give the scans and --candidates."
-            * is_candidate_table(table)
-        )
-    paths = _from_windows(source.parent, table[column].str.replace("\\", "/"))
-    return paths.map(lambda path: _as_stored(source.parent, path))
-
-
-def _from_windows(folder: Path, paths: pd.Series) -> pd.Series:
-    """Whole paths from a Windows machine lose as much of their common start as it takes to find them in the folder."""
-    is_whole = paths.str.match(r"[A-Za-z]:/|//")
-    parts = [path.split("/") for path in paths[is_whole]]
-    shared = takewhile(lambda names: len(set(names)) == 1, zip(*parts, strict=False))
-    for n_dropped in range(len(list(shared)) + 1):
-        tails = ["/".join(each[n_dropped:]) for each in parts]
-        if any(os.path.isfile(folder / _as_stored(folder, tail)) for tail in tails[:100]):  # noqa: PTH113
-            return paths.mask(is_whole, pd.Series(tails, paths.index[is_whole]))
-    return paths
-
-
-def _as_stored(folder: Path, path: str) -> str:
-    """macOS stores an accent apart from its letter, and other systems store them as one."""
-    forms = [] if path.isascii() else [path, *(unicodedata.normalize(form, path) for form in ("NFC", "NFD"))]
-    return next((form for form in forms if os.path.isfile(folder / form)), path)  # noqa: PTH113
-
-
-def _existing_files(source: Path, paths: pd.Series, folder: Path) -> ImageFiles:
-    files = [folder / path for path in columns.filled(source, paths)]
-    absent = pd.Series([not os.path.isfile(file) for file in files], paths.index)  # noqa: PTH113 (never raises)
-    columns.refuse_rows(source, paths, absent, f"does not exist (paths start from {folder.resolve()})")
-    repeated = pd.Series([os.path.normpath(file) for file in files], paths.index).duplicated()
-    columns.refuse_rows(source, paths, repeated, "is listed twice")
-    return ImageFiles(files)

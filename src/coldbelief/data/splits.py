@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 import pandas as pd
 
-from coldbelief.data.columns import listed
 from coldbelief.data.dataset import Dataset
+from coldbelief.data.tables.columns import listed
 from coldbelief.errors import InputError
 from coldbelief.grouping import deal
 from coldbelief.progress import log
@@ -14,8 +14,6 @@ from coldbelief.progress import log
 PAPER_SHARES = (0.5, 0.25, 0.25)
 # Of what is left when the test rows are given.
 VALIDATION_SHARE = 0.125
-MIN_GROUPS = 3
-MAX_CLASSES = 100
 _PARTS = np.array(["train", "validation", "test", "unlabelled"])
 
 
@@ -38,30 +36,9 @@ class Split:
         return ~np.isin(self.part, ["test", "no_tissue"])
 
 
-def check_trainable(data: Dataset) -> None:
-    sizes = data.rows.groupby("label")["group"].nunique()
-    if data.is_survival:
-        if (n_events := sizes.get("event", 0)) < MIN_GROUPS:
-            raise InputError(f"{data.source} has {n_events} patients with an event; training needs {MIN_GROUPS}.")
-        return
-    if len(sizes) < 2:
-        raise InputError(f"{data.source} has only one class, {sizes.index[0]!r}; training needs at least two.")
-    if len(sizes) > MAX_CLASSES:
-        raise InputError(
-            f"{data.source} has {len(sizes)} classes; the limit is {MAX_CLASSES}. Is the label column right?"
-        )
-    if sizes.min() < MIN_GROUPS:
-        unit = f"groups (by {data.grouped_by})" if data.grouped_by else "rows"
-        unit += ", with copies counted once" if not data.grouped_by and data.copies and data.copies["sets"] else ""
-        raise InputError(
-            f"{data.source} has too few {unit}: class {sizes.idxmin()!r} has {sizes.min()}, and each class needs "
-            f"{MIN_GROUPS}, for training, validation and testing."
-        )
-
-
 def train_split(data: Dataset, test_fold: int | None, seed: int) -> Split:
     """A given fold for testing; otherwise the data's own split; otherwise half, quarter, quarter."""
-    check_trainable(data)
+    data.target.check_trainable(data)
     rows = data.rows
     if test_fold is not None:
         if data.split_by:
@@ -78,18 +55,18 @@ def train_split(data: Dataset, test_fold: int | None, seed: int) -> Split:
             if "validation" not in part:
                 raise InputError(f"{data.source} marks no rows for testing or validation.")
             return around_test(data, part == "validation", seed, "the data's own validation rows for testing")
-        if "validation" not in part or data.is_survival:
+        if "validation" not in part or not data.target.has_validation:
             return around_test(data, part == "test", seed, "the data's own test rows")
         return _checked(data, Split(part, "the data's own split"))
     if "fold" in rows and not data.grouped_by:
         # Folds may be all that keeps a patient together, so they are not broken up.
         return train_split(data, int(rows["fold"].min()), seed)
-    if data.split_by or data.is_survival:
-        test = deal(_units(data), _strata(rows), [1 - PAPER_SHARES[2], PAPER_SHARES[2]], seed) == 1
+    if data.split_by or not data.target.has_validation:
+        test = deal(_units(data), _strata(data, rows), [1 - PAPER_SHARES[2], PAPER_SHARES[2]], seed) == 1
         held = f"{data.split_by} {listed(sorted(set(rows['block'][test])))}" if data.split_by else "a quarter"
         return around_test(data, test, seed, f"{held} for testing")
     description = "half for training, a quarter each for validation and testing"
-    for strata in (_strata(rows), rows["label"].to_numpy(str)):
+    for strata in (_strata(data, rows), rows["label"].to_numpy(str)):
         split = Split(_PARTS[deal(rows["group"].to_numpy(str), strata, PAPER_SHARES, seed)], description)
         if all(rows["label"][split.part == part].nunique() == rows["label"].nunique() for part in _PARTS[:3]):
             break
@@ -111,17 +88,19 @@ def deal_folds(data: Dataset, n_folds: int, seed: int) -> np.ndarray:
     if not 2 <= n_folds <= (most := most_folds(data)):
         units = f"values of {data.split_by!r}" if data.split_by else "groups"
         raise InputError(f"{data.source} has {most} {units}, so it can have 2 to {most} folds, not {n_folds}.")
-    return deal(_units(data), _strata(data.rows), [1 / n_folds] * n_folds, seed)
+    return deal(_units(data), _strata(data, data.rows), [1 / n_folds] * n_folds, seed)
 
 
 def around_test(data: Dataset, test: np.ndarray, seed: int, description: str) -> Split:
     """Hold validation groups out of everything that is not for testing."""
     part = np.where(test, 2, 0)
-    if data.is_survival:
+    if not data.target.has_validation:
         return _checked(data, Split(_PARTS[part], description))
     if not test.all():
         rest = data.rows[~test]
-        part[~test] = deal(rest["group"].to_numpy(str), _strata(rest), [1 - VALIDATION_SHARE, VALIDATION_SHARE], seed)
+        part[~test] = deal(
+            rest["group"].to_numpy(str), _strata(data, rest), [1 - VALIDATION_SHARE, VALIDATION_SHARE], seed
+        )
     return _checked(data, Split(_PARTS[part], f"{description}, and an eighth of the rest for validation"))
 
 
@@ -130,7 +109,7 @@ def with_validation(data: Dataset, split: Split, seed: int) -> Split:
     if "validation" in split.part:
         return split
     part, train = split.part.astype(object), data.rows.iloc[split.rows("train")]
-    part[train.index] = _PARTS[deal(train["group"].to_numpy(str), _strata(train), [0.75, 0.25], seed)]
+    part[train.index] = _PARTS[deal(train["group"].to_numpy(str), _strata(data, train), [0.75, 0.25], seed)]
     return _checked(data, replace(split, part=part.astype(str)))
 
 
@@ -180,8 +159,8 @@ def _units(data: Dataset) -> np.ndarray:
     return data.rows["block" if data.split_by else "group"].to_numpy(str)
 
 
-def _strata(rows: pd.DataFrame) -> np.ndarray:
-    return rows.groupby([name for name in ("label", "magnification") if name in rows]).ngroup().to_numpy()
+def _strata(data: Dataset, rows: pd.DataFrame) -> np.ndarray:
+    return rows.groupby([name for name in (data.target.stratum, "magnification") if name in rows]).ngroup().to_numpy()
 
 
 def _refuse_parted_groups(data: Dataset, column: str) -> None:
@@ -194,9 +173,8 @@ def _refuse_parted_groups(data: Dataset, column: str) -> None:
 
 
 def _checked(data: Dataset, split: Split) -> Split:
-    needed = {"event"} if data.is_survival else set(data.rows["label"])
-    untrained = sorted(needed - set(data.rows["label"][split.part == "train"]))
-    if untrained or not (data.is_survival or "validation" in split.part):
+    untrained = data.target.unrepresented(data.rows, data.rows[split.part == "train"])
+    if untrained or (data.target.has_validation and "validation" not in split.part):
         lacks = f"no training rows of {listed(untrained)}" if untrained else "no validation rows"
         raise InputError(f"{data.source} has too few groups: with {split.description}, there are {lacks}.")
     return split

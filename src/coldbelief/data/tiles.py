@@ -1,19 +1,15 @@
 """The tissue of a slide, as a sequence of square images that are read one at a time."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator
-from functools import cached_property
 from itertools import product
-from typing import Any
 
 import numpy as np
 from PIL import Image
 
-from coldbelief.data.slides import OpenedSlide
+from coldbelief.data.pyramids import OpenedSlide
 from coldbelief.errors import InputError
+from coldbelief.sequences import Mapper
 from coldbelief.tissue import tissue_mask
-
-Mapper = Callable[[Callable[[Any], Any], Iterable[Any]], Iterator[Any]]
 
 MAX_TILES = 2_000_000
 # A tile is kept if tissue covers this share of it, or this many square microns.
@@ -29,7 +25,9 @@ class Tiles:
     """``corners`` holds each tile's left and top, and ``side`` its width, in pixels of the finest level."""
 
     def __init__(self, slide: OpenedSlide, microns: float, pixels: int, overlap: float, mapper: Mapper) -> None:
-        self.slide, self.side, self._mapper = slide, round(microns / slide.mpp), mapper
+        self.slide, self._mapper = slide, mapper
+        self.side = round(microns / slide.mpp)
+        self._corners: np.ndarray | None = None
         if self.side * _MOST_ENLARGEMENT < pixels:
             raise InputError(
                 f"{slide.path} has {slide.mpp:.3g} microns a pixel, which is too coarse for a model that sees "
@@ -50,8 +48,18 @@ class Tiles:
     def at(self, corner: np.ndarray) -> np.ndarray:
         return self.slide.read(int(corner[0]), int(corner[1]), self._level, self._read_side, self._read_side)
 
-    @cached_property
+    @property
     def corners(self) -> np.ndarray:
+        """They are found on first use, unless they were set from a cache."""
+        if self._corners is None:
+            self._corners = self._find_tissue()
+        return self._corners
+
+    @corners.setter
+    def corners(self, corners: np.ndarray) -> None:
+        self._corners = corners
+
+    def _find_tissue(self) -> np.ndarray:
         grid = np.stack(np.meshgrid(*map(self._starts, self.slide.size)), axis=2).reshape(-1, 2)
         picture, downsample = overview(self.slide, self.side / _CELLS_A_TILE, self._mapper)
         summed = np.pad(tissue_mask(picture).cumsum(0, np.int32).cumsum(1, np.int32), ((1, 0), (1, 0)))

@@ -13,26 +13,46 @@ from sklearn.utils import check_random_state
 from sklearn.utils.validation import check_is_fitted
 
 from coldbelief import __version__
+from coldbelief.estimators.constraints import check_settings
 from coldbelief.learning.checkpoint import Checkpoint, Tensors, write_tensors
 from coldbelief.samplers import Sampler
 from coldbelief.samplers.names import to_json
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 class Estimator(BaseEstimator, ABC):
     random_state: Any
+    _parameter_constraints: ClassVar[dict[str, Any]]
     # Settings that pre-training does not depend on. Fits that differ only in these may share a checkpoint folder.
     _LATER_SETTINGS: ClassVar[tuple[str, ...]] = ()
 
     def save(self, path: str | Path) -> None:
         """Write one safetensors file, from which `coldbelief.load` restores the fitted estimator."""
         check_is_fitted(self)
+        write_tensors(Path(path), *self._contents())
+
+    def digest(self) -> str:
+        """Hash everything that `save` would write."""
+        tensors, metadata = self._contents()
+        digest = hashlib.sha256(repr(metadata).encode())
+        for name in sorted(tensors):
+            digest.update(tensors[name].cpu().numpy().tobytes())
+        return digest.hexdigest()
+
+    def checkpoint_for(self, folder: Path | None, *data: Any) -> Checkpoint:
+        """Return a folder for results that belong to this estimator's settings and to these arrays."""
+        return self._seed_and_checkpoint(folder, *data)[1]
+
+    def _check_settings(self) -> None:
+        check_settings(self, self._parameter_constraints)
+
+    def _contents(self) -> tuple[Tensors, dict[str, str]]:
         tensors, learned = self._describe()
         own_class = next(kind for kind in type(self).__mro__ if kind.__module__.startswith("coldbelief."))
         description = {"format": FORMAT_VERSION, "version": __version__, "estimator": own_class.__name__}
         description |= {"settings": self._settings(), **learned}
-        write_tensors(Path(path), tensors, {"coldbelief": json.dumps(description, default=_plain)})
+        return tensors, {"coldbelief": json.dumps(description, default=_plain)}
 
     def _describe(self) -> tuple[Tensors, dict[str, Any]]:
         tensors, fitted = self._export()
@@ -56,7 +76,7 @@ class Estimator(BaseEstimator, ABC):
     def _restore(self, tensors: Tensors, fitted: dict[str, Any]) -> None: ...
 
     def _forget(self) -> None:
-        """So that a fit that fails cannot leave a mixture of two models."""
+        """Drop what was learned, so that a fit that fails cannot leave a mixture of two models."""
         for name in [name for name in vars(self) if name.endswith("_") and not name.startswith("__")]:
             delattr(self, name)
 

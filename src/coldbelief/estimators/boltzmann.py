@@ -5,10 +5,10 @@ from typing import Any, ClassVar
 
 import numpy as np
 import torch
-from sklearn.utils._param_validation import Interval
 from torch import Tensor
 
 from coldbelief.errors import InputError
+from coldbelief.estimators.constraints import Interval
 from coldbelief.estimators.machine import Machine, map_rows
 from coldbelief.estimators.scores import RowScores
 from coldbelief.learning.rows import ArrayRows, largest_variance

@@ -4,43 +4,42 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from numbers import Integral, Real
 from pathlib import Path
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import torch
 from scipy.special import softmax
-from sklearn.utils._param_validation import Interval, StrOptions
 from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
 
 from coldbelief.errors import InputError
+from coldbelief.estimators.constraints import Interval, StrOptions
 from coldbelief.estimators.conv_stack import MAX_FILTERS, N_FILTERS, layer_shapes, pretrain_stack
+from coldbelief.estimators.protocols import ROWS_AT_ONCE, PlainFeatures
 from coldbelief.estimators.stack import StackClassifier, check_sizes
+from coldbelief.imaging.crop_task import CropTask, Viewer
+from coldbelief.imaging.filters import random_patches
+from coldbelief.imaging.formatting import as_floats, read_formatted, survey_format
+from coldbelief.imaging.position import PositionScorer, Sweep
+from coldbelief.imaging.scorers import ImageScorer
+from coldbelief.imaging.slide_reading import TileMap, judge_tiles
+from coldbelief.imaging.store import digests_of, is_stained, stored
+from coldbelief.imaging.texture import RawColourScorer, SecondLookScorer, TextureScorer
+from coldbelief.imaging.views import random_views
 from coldbelief.labels import background_class, positive_class
 from coldbelief.learning.batches import stream, updates_per_epoch
-from coldbelief.learning.checkpoint import Checkpoint, Tensors
-from coldbelief.learning.crop_task import CropTask, Viewer
-from coldbelief.learning.filters import random_patches
+from coldbelief.learning.checkpoint import Checkpoint, Tensors, nest, unnest
 from coldbelief.learning.finetune import Schedule, finetune
-from coldbelief.learning.image_scorer import ImageScorer
-from coldbelief.learning.images import ImageFormat, ImageStore
-from coldbelief.learning.slide_reading import TileMap, holds_slides, judge_tiles
-from coldbelief.learning.threads import reproducible_threads
+from coldbelief.learning.threads import parallel_map, reproducible_threads
 from coldbelief.learning.thresholds import choose_threshold
-from coldbelief.learning.views import random_views
 from coldbelief.models import Model
+from coldbelief.needs import ImageFormat, Needs
+from coldbelief.sequences import Cases, Images, SlideLike, holds_slides
 
 _LARGEST_PATCH = 96
 _FEWEST_CHECKS = 4
-_EPOCHS = {False: 44, True: 36}
-
-
-class Sweep(NamedTuple):
-    """``logits[i, j]`` belongs to the patch that is centred on the pixel ``first + stride * (i, j)``."""
-
-    logits: np.ndarray
-    first: float
-    stride: float
+_TEXTURE_SCORERS = {scorer.kind: scorer for scorer in (TextureScorer, SecondLookScorer, RawColourScorer)}
+_KINDS = [*_TEXTURE_SCORERS, PositionScorer.kind]
 
 
 class ConvDBNClassifier(StackClassifier):
@@ -175,75 +174,106 @@ class ConvDBNClassifier(StackClassifier):
         joins pre-training only. With a ``checkpoint`` folder, the same call resumes an interrupted fit and
         ends with the same model.
         """
-        self._validate_params()
+        self._check_settings()
         self._forget()
-        X = _one_by_one(X)
-        labels = self._encode_labels(y, len(X))
+        given = Images.of(X)
+        labels = self._encode_labels(y, len(given))
         if self._positive_index is None and self.sensitivity is not None:
             raise InputError(f"A sensitivity needs exactly two classes, and there are {len(self.classes_)}.")
-        image_format = self._format_for(X)
+        image_format = self._format_for(given)
         shapes = self._shapes(image_format)
         with reproducible_threads(), self._layer_samplers("auto", shapes, self.pretrain_updates) as samplers:
-            images, held, unlabelled = (
-                ImageStore.of(_one_by_one([] if each is None else each), image_format)
-                for each in (X, X_val, X_unlabelled)
-            )
+            images = stored(given, image_format)
+            held = stored(Images.of(X_val), image_format)
+            unlabelled = stored(Images.of(X_unlabelled), image_format)
             held_labels = labels[:0] if X_val is None else self._encode_validation(y_val, len(held))
-            data = (images.digests, labels, self._group_codes(groups), held.digests, held_labels, unlabelled.digests)
-            seed, folder = self._seed_and_checkpoint(checkpoint, *data)
+            data = (digests_of(images), labels, self._group_codes(groups), digests_of(held), held_labels)
+            seed, folder = self._seed_and_checkpoint(checkpoint, *data, digests_of(unlabelled))
             if X_val is None:
                 kept, out = self._hold_out(labels, groups, seed)
-                images, labels, held, held_labels = (images.subset(kept), labels[kept], images.subset(out), labels[out])
-            scorer = self._scorer(image_format, images.is_stained(self.stain))
-            network = scorer.network
-            viewer = Viewer(network.crop, network.keeps_position, self.augment, scorer.stained)
+                held, held_labels = images.subset(out), labels[out]
+                images, labels = images.subset(kept), labels[kept]
+            scorer = self._new_scorer(image_format, is_stained(images, self.stain))
+            viewer = Viewer(scorer.network, self.augment, scorer.stained)
             layers, self.pretraining_ = pretrain_stack(
-                network, [images, unlabelled], viewer, samplers, self.pretrain_updates, seed, folder
+                viewer, [images, unlabelled], samplers, self.pretrain_updates, seed, folder
             )
-        self._first_layer, self.pretrained_filters_ = (layers[0] if layers else None), network.first_filters()
+        self._first_layer = layers[0] if layers else None
+        self.pretrained_filters_ = scorer.network.first_filters()
         with reproducible_threads():
             self._finetune(scorer, CropTask(images, labels, held, held_labels, viewer), seed, folder)
-            held_logits = scorer.finish(
-                images, labels, held, held_labels, seed, self._later_checkpoint(folder, "readout")
-            )
-        self.threshold_ = None
-        if (positive := self._positive_index) is not None and (network.keeps_position or self.sensitivity):
-            log_odds = held_logits[:, positive] - held_logits[:, 1 - positive]
-            self.threshold_ = choose_threshold(log_odds, held_labels == positive, self.sensitivity)
+            scorer, held_logits = self._fit_scorer(scorer, images, labels, held, held_labels, seed, folder)
+        self.threshold_ = self._choose_threshold(scorer, held_logits, held_labels)
         self.scorer_, self.blend_ = scorer, scorer.blend
         return self
 
     def assess(self, X: Any) -> tuple[np.ndarray, np.ndarray]:
-        """The probabilities, and each input's status: ``"ok"``, ``"unfamiliar"`` or ``"no_tissue"``.
+        """Return the probabilities, and each input's status: ``"ok"``, ``"unfamiliar"`` or ``"no_tissue"``.
 
-        Only where it is ``"ok"`` do the probabilities mean anything.
+        The probabilities mean something only where the status is ``"ok"``.
         """
         check_is_fitted(self)
-        X = _one_by_one(X)
-        if isinstance(X, list) and holds_slides(X):
-            return judge_tiles(X, self.map_tiles, self.classes_, self.background_)
-        logits, status = self.scorer_.score_images(X)
+        if holds_slides(X):
+            return judge_tiles(Cases.of(X), self.map_tiles, self.classes_, self.background_)
+        logits, status = self.scorer_.score_images(Images.of(X))
         return softmax(logits, axis=1), status
 
     def predict(self, X: Any) -> np.ndarray:
         return self.call(self.predict_proba(X))
 
     def call(self, probabilities: np.ndarray) -> np.ndarray:
-        """The classes that `predict` gives for these probabilities."""
+        """Choose the class that `predict` gives for each row of probabilities."""
         if self.threshold_ is None or (positive := self._positive_index) is None:
-            return self.classes_[probabilities.argmax(axis=1)]
+            return super().call(probabilities)
         return self.classes_[np.where(probabilities[:, positive] >= self.threshold_, positive, 1 - positive)]
 
-    def map_tiles(self, slide: Any) -> TileMap:
+    def map_tiles(self, slide: SlideLike) -> TileMap:
+        """Score each tile of a slide."""
         check_is_fitted(self)
         return self.scorer_.score_slide(slide)
 
     def sweep(self, image: np.ndarray) -> Sweep:
-        """Every patch of one image at once, in a single orientation. The image has the training patches' scale."""
+        """Score every patch of one image, in a single orientation. The image has the training patches' scale."""
         check_is_fitted(self)
-        if not self.scorer_.network.keeps_position:
+        if not isinstance(self.scorer_, PositionScorer):
             raise InputError("Only a model that keeps position can sweep an image.")
-        return Sweep(*self.scorer_.sweep(image))
+        return self.scorer_.sweep(image)
+
+    def plain_features(self, X: Any) -> PlainFeatures | None:
+        """Describe images for the baseline: by a histogram, and by their central pixels where position counts."""
+        if holds_slides(X):
+            return None
+        images = Images.of(X)
+
+        def describe(index: int) -> np.ndarray:
+            return self.scorer_.plain_features(as_floats(read_formatted(images, index, self.image_format_)))
+
+        def chunk(start: int) -> np.ndarray:
+            with reproducible_threads():
+                return np.stack(list(parallel_map(describe, range(len(images))[start : start + ROWS_AT_ONCE])))
+
+        return PlainFeatures(self.scorer_.baseline_name, map(chunk, range(0, len(images), ROWS_AT_ONCE)))
+
+    def layer_shapes(self, X: Any) -> list[Model]:
+        """Return a blank RBM of the size that each layer would have on these images."""
+        return self._shapes(self._format_for(Images.of(X)))
+
+    def first_machine(self, X: Any) -> tuple[Model, Tensor]:
+        """Return the first layer's RBM as it was just pre-trained, and a sample of what it would see of ``X``."""
+        assert self._first_layer
+        images = stored(Images.of(X), self.image_format_)
+        network, rng = self.scorer_.network, stream(0, "held-out patches")
+        views = random_views([images[row] for row in rng.integers(len(images), size=128)], network.crop, False, rng)
+        patches = random_patches(next(network.conv_layers()), network.standardise(views), 4096, rng)
+        return self._first_layer.model, self._first_layer.whitening.apply(patches)
+
+    @property
+    def needs_(self) -> Needs:
+        image_format = self.image_format_
+        ct = None
+        if self.window is not None and self.spacing is not None and image_format.native:
+            ct = (self.window[0], self.window[1]), self.spacing, image_format.native
+        return Needs(ct=ct, image_format=image_format, centred=isinstance(self.scorer_, PositionScorer))
 
     @property
     def image_format_(self) -> ImageFormat:
@@ -252,6 +282,11 @@ class ConvDBNClassifier(StackClassifier):
     @image_format_.setter
     def image_format_(self, image_format: ImageFormat) -> None:
         self.scorer_.format = image_format
+
+    @property
+    def levels_(self) -> list[float]:
+        """The values of black and white in the training images."""
+        return self.scorer_.network.levels.tolist()
 
     @property
     def filters_(self) -> np.ndarray:
@@ -264,42 +299,45 @@ class ConvDBNClassifier(StackClassifier):
     def __sklearn_is_fitted__(self) -> bool:
         return hasattr(self, "scorer_")
 
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.two_d_array, tags.input_tags.three_d_array = False, True
+        return tags
+
     @property
     def _positive_index(self) -> int | None:
-        positive = positive_class(classes := self.classes_.tolist(), self.positive)
+        classes = self.classes_.tolist()
+        positive = positive_class(classes, self.positive)
         return None if positive is None else classes.index(positive)
 
     def _logits(self, X: Any) -> np.ndarray:
         return np.log(self.assess(X)[0].clip(1e-300))
 
-    def _layer_shapes(self, X: Any) -> list[Model]:
-        return self._shapes(self._format_for(X))
-
     def _shapes(self, image_format: ImageFormat) -> list[Model]:
         check_sizes("n_filters", self.n_filters, MAX_FILTERS)
-        return layer_shapes(self._scorer(image_format, stained=False).network)
+        return layer_shapes(self._new_scorer(image_format, stained=False).network)
 
-    def _format_for(self, X: Any) -> ImageFormat:
-        keeps_format = isinstance(X, ImageStore) and self.image_size in (None, X.format.size)
-        return X.format if keeps_format else ImageFormat.survey(X, self.image_size, self.mpp)
+    def _format_for(self, images: Images) -> ImageFormat:
+        if images.format and self.image_size in (None, images.format.size):
+            return images.format
+        return survey_format(images, self.image_size, self.mpp)
 
-    def _scorer(self, image_format: ImageFormat, stained: bool) -> ImageScorer:
-        n_classes = len(getattr(self, "classes_", [0]))
+    def _new_scorer(self, image_format: ImageFormat, stained: bool) -> ImageScorer:
+        """Choose the kind of scorer that the settings and the images call for."""
         is_ct = self.window is not None or self.spacing is not None
         is_patch = is_ct or (image_format.channels == 1 and image_format.size <= _LARGEST_PATCH)
-        keeps_position = is_patch if self.pooling == "auto" else self.pooling == "position"
-        return ImageScorer(image_format, self.n_filters, n_classes, keeps_position, self.augment, stained)
+        if self.pooling == "position" or (self.pooling == "auto" and is_patch):
+            return self._scorer(PositionScorer.kind, image_format, stained)
+        return self._scorer(SecondLookScorer.kind if stained else TextureScorer.kind, image_format, stained)
 
-    def _first_machine(self, X: Any) -> tuple[Model, Tensor]:
-        """The first layer's RBM as it was just pre-trained, and a sample of what it would see of ``X``."""
-        assert self._first_layer
-        images, network, rng = ImageStore.of(X, self.image_format_), self.scorer_.network, stream(0, "held-out patches")
-        views = random_views([images[row] for row in rng.integers(len(images), size=128)], network.crop, False, rng)
-        patches = random_patches(next(network.conv_layers()), network.standardise(views), 4096, rng)
-        return self._first_layer.model, self._first_layer.whitening.apply(patches)
+    def _scorer(self, kind: str, image_format: ImageFormat, stained: bool) -> ImageScorer:
+        n_classes = len(getattr(self, "classes_", [0]))
+        if kind == PositionScorer.kind:
+            return PositionScorer(image_format, self.n_filters, n_classes, stained, self.augment)
+        return _TEXTURE_SCORERS[kind](image_format, self.n_filters, n_classes, stained)
 
     def _finetune(self, scorer: ImageScorer, task: CropTask, seed: int, folder: Checkpoint) -> None:
-        n_epochs = _EPOCHS[scorer.network.keeps_position] if self.max_epochs is None else self.max_epochs
+        n_epochs = scorer.network.usual_epochs if self.max_epochs is None else self.max_epochs
         n_updates = n_epochs * max(updates_per_epoch(task.n_rows, self.batch_size), 11)
         n_checks = min(Schedule.n_checks, max(n_epochs, _FEWEST_CHECKS))
         schedule = Schedule(
@@ -308,9 +346,39 @@ class ConvDBNClassifier(StackClassifier):
         self.validation_losses_ = finetune(scorer.network, task, schedule, seed, self._later_checkpoint(folder))
         scorer.network.head_bias.data += torch.from_numpy(task.log_priors)
 
+    def _fit_scorer(
+        self,
+        scorer: ImageScorer,
+        images: Images,
+        labels: np.ndarray,
+        held: Images,
+        held_labels: np.ndarray,
+        seed: int,
+        folder: Checkpoint,
+    ) -> tuple[ImageScorer, np.ndarray]:
+        """Call `ImageScorer.fit`, or take its result from the checkpoint."""
+        checkpoint = self._later_checkpoint(folder, "readout")
+        if saved := checkpoint.load():
+            scorer = self._scorer(_KINDS[int(saved["kind"])], scorer.format, scorer.stained)
+            scorer.load_state_dict(unnest(saved, "scorer"))
+            scorer.blend = saved["blend"].numpy()
+            return scorer, saved["logits"].numpy()
+        scorer, held_logits = scorer.fit(images, labels, held, held_labels, seed)
+        results = {"kind": _KINDS.index(scorer.kind), "blend": scorer.blend, "logits": held_logits}
+        checkpoint.save(nest(scorer=scorer.state_dict()) | {name: torch.tensor(each) for name, each in results.items()})
+        return scorer, held_logits
+
+    def _choose_threshold(self, scorer: ImageScorer, logits: np.ndarray, labels: np.ndarray) -> float | None:
+        positive = self._positive_index
+        if positive is None or not (isinstance(scorer, PositionScorer) or self.sensitivity):
+            return None
+        log_odds = logits[:, positive] - logits[:, 1 - positive]
+        return choose_threshold(log_odds, labels == positive, self.sensitivity)
+
     def _export(self) -> tuple[Tensors, dict[str, Any]]:
         tensors = {**self.scorer_.state_dict(), "pretrained_filters": torch.from_numpy(self.pretrained_filters_)}
         own = {
+            "scorer": self.scorer_.kind,
             "image_format": asdict(self.image_format_),
             "stained": self.scorer_.stained,
             "threshold": self.threshold_,
@@ -322,10 +390,6 @@ class ConvDBNClassifier(StackClassifier):
         check_sizes("n_filters", self.n_filters, MAX_FILTERS)
         self.threshold_ = fitted["threshold"]
         self.pretrained_filters_ = tensors.pop("pretrained_filters").numpy()
-        self.scorer_ = self._scorer(ImageFormat(**fitted["image_format"]), fitted["stained"])
+        self.scorer_ = self._scorer(fitted["scorer"], ImageFormat(**fitted["image_format"]), fitted["stained"])
         self.scorer_.load_state_dict(tensors)
         self.scorer_.blend = self.blend_
-
-
-def _one_by_one(images: Any) -> Any:
-    return list(images) if hasattr(images, "iloc") and images.ndim == 1 else images

@@ -6,13 +6,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from coldbelief.estimators.stack import describe_layer
+from coldbelief.imaging.convnet import ConvNet
+from coldbelief.imaging.crop_task import Viewer
+from coldbelief.imaging.filters import PretrainedLayer, pretrain_filters
 from coldbelief.learning.batches import stream
 from coldbelief.learning.checkpoint import Checkpoint
-from coldbelief.learning.convnet import ConvNet
-from coldbelief.learning.crop_task import Viewer
-from coldbelief.learning.filters import PretrainedLayer, pretrain_filters
 from coldbelief.models import GaussianRBM, Model
 from coldbelief.samplers import Sampler
+from coldbelief.sequences import Images
 
 N_FILTERS = (24, 32, 64, 96)
 MAX_FILTERS = 1024
@@ -25,21 +26,21 @@ class Pretrained(NamedTuple):
 
 
 def layer_shapes(network: ConvNet) -> list[Model]:
-    """A blank RBM of each layer's size."""
+    """Return a blank RBM of each layer's size."""
     return [GaussianRBM.blank(layer.filters[0].numel(), len(layer.filters)) for layer in network.conv_layers()]
 
 
 def pretrain_stack(
-    network: ConvNet,
-    collections: Sequence[Any],
     viewer: Viewer,
+    collections: Sequence[Images],
     samplers: Sequence[Sampler],
     n_updates: int,
     seed: int,
     checkpoint: Checkpoint,
 ) -> Pretrained:
-    """Initialise the network, and pre-train it on views of a sample from some collections of formatted images."""
-    rng, ends = stream(seed, "start"), np.cumsum([len(images) for images in collections])
+    """Initialise the viewer's network, and pre-train it on a sample from some collections of formatted images."""
+    network, rng = viewer.network, stream(seed, "start")
+    ends = np.cumsum([len(images) for images in collections])
     chosen = np.resize(rng.permutation(ends[-1]), min(_PRETRAINING_CROPS, 8 * ends[-1]))
     owners = np.searchsorted(ends, chosen, side="right")
     sample = (collections[owner][int(index - ends[owner])] for owner, index in zip(owners, chosen, strict=True))

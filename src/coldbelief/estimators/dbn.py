@@ -10,13 +10,14 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 import torch
-from sklearn.utils._param_validation import Interval, StrOptions
 from sklearn.utils.validation import check_is_fitted, validate_data
 from torch import Tensor, nn
 from torch.nn import functional
 
 from coldbelief.errors import InputError
+from coldbelief.estimators.constraints import Interval, StrOptions
 from coldbelief.estimators.dense_stack import DenseStack
+from coldbelief.estimators.protocols import ROWS_AT_ONCE, PlainFeatures
 from coldbelief.estimators.stack import StackClassifier
 from coldbelief.learning.bags import Bags, Examples, sample_of
 from coldbelief.learning.batches import stream, updates_per_epoch
@@ -28,6 +29,8 @@ from coldbelief.learning.linear import fit_logistic, linear_logits
 from coldbelief.learning.rows import NUMBERS, as_table
 from coldbelief.learning.threads import reproducible_threads
 from coldbelief.models import Model
+from coldbelief.needs import Needs
+from coldbelief.status import OK
 
 _SHARDED_WEIGHTS = 100_000
 _ROWS_A_BAG = 32
@@ -128,7 +131,7 @@ class DBNClassifier(StackClassifier, DenseStack):
         ``background`` names a class that means that nothing was found, such as benign: a bag belongs to it when no
         tile speaks for another. The other arguments are those of `ConvDBNClassifier.fit`.
         """
-        self._validate_params()
+        self._check_settings()
         self._forget()
         if isinstance(X, Bags):
             self._validate_bags(X, reset=True)
@@ -137,7 +140,7 @@ class DBNClassifier(StackClassifier, DenseStack):
         labels = self._encode_labels(y, len(X))
         if background is not None and background not in self.classes_.tolist():
             raise InputError(f"The background {background!r} is not among the classes {self.classes_.tolist()}.")
-        self.background_ = background
+        self.background_, self.threshold_ = background, None
         held, unlabelled = (X[:0] if each is None else self._validate(each) for each in (X_val, X_unlabelled))
         held_labels = labels[:0] if X_val is None else self._encode_validation(y_val, len(held))
         contents = [sample_of(each) for each in (X, held, unlabelled) if checkpoint and len(each)]
@@ -172,6 +175,22 @@ class DBNClassifier(StackClassifier, DenseStack):
         self.blend_ = blend
         return self
 
+    def assess(self, X: Any) -> tuple[np.ndarray, np.ndarray]:
+        """Return the probabilities, and each row's status."""
+        probabilities = self.predict_proba(X)
+        return probabilities, np.full(len(probabilities), OK)
+
+    def plain_features(self, X: Any) -> PlainFeatures:
+        """Return the standardised rows of a data frame, for the baseline."""
+        chunks = (X.iloc[start : start + ROWS_AT_ONCE].to_numpy() for start in range(0, len(X), ROWS_AT_ONCE))
+        standardised = (((chunk - self.mean_) / self.scale_).astype(np.float32) for chunk in chunks)
+        return PlainFeatures("logistic_regression", standardised)
+
+    @property
+    def needs_(self) -> Needs:
+        check_is_fitted(self, "blend_")
+        return Needs(self._column_names)
+
     def tile_evidence(self, features: Any) -> np.ndarray:
         """Each tile's own logits, of shape (tiles, classes). Those of a ``background`` class are zero."""
         check_is_fitted(self, "blend_")
@@ -204,8 +223,8 @@ class DBNClassifier(StackClassifier, DenseStack):
         weights = fit_logistic(self._examples(X).rows()[:], labels, groups, seed)
         return weights if self._reference is None else weights - weights[self._reference]
 
-    def _first_machine(self, X: Any) -> tuple[Model, Tensor]:
-        """The first layer's RBM, and a sample of what it would see of ``X``."""
+    def first_machine(self, X: Any) -> tuple[Model, Tensor]:
+        """Return the first layer's RBM, and a sample of what it would see of ``X``."""
         return self.rbms_[0]._model(), self._examples(self._validate(X)).rows().survey()
 
     def _dropout(self) -> list[float]:
@@ -242,7 +261,8 @@ class DBNClassifier(StackClassifier, DenseStack):
     def _restore(self, tensors: Tensors, fitted: dict[str, Any]) -> None:
         self._restore_shared(fitted)
         self._restore_stack(tensors, fitted)
-        self.background_, self.linear_ = fitted["background"], tensors.get("linear")
+        self.background_, self.threshold_ = fitted["background"], None
+        self.linear_ = tensors.get("linear")
         self.network_ = self._network()
         self.network_.load_state_dict(unnest(tensors, "network"))
 

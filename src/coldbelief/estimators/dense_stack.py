@@ -8,10 +8,10 @@ from typing import Any, ClassVar
 import numpy as np
 import torch
 from sklearn.utils import check_array
-from sklearn.utils._param_validation import Interval, StrOptions
 from torch import Tensor
 
 from coldbelief.errors import InputError
+from coldbelief.estimators.constraints import Interval, StrOptions
 from coldbelief.estimators.rbm import MAX_WEIGHTS, RBM
 from coldbelief.estimators.stack import Stack, check_sizes, describe_layer
 from coldbelief.learning.bags import Bags, Examples
@@ -40,6 +40,11 @@ class DenseStack(Stack):
     mean_: np.ndarray
     scale_: np.ndarray
 
+    @property
+    def _column_names(self) -> list[str] | None:
+        """The columns of the data frame that the model was fitted on, if it was one."""
+        return list(self.feature_names_in_) if hasattr(self, "feature_names_in_") else None
+
     def _sizes(self, n_outputs: int) -> list[int]:
         return [len(self.mean_), *map(int, self.hidden_layer_sizes), n_outputs]
 
@@ -62,8 +67,8 @@ class DenseStack(Stack):
             raise InputError(f"These tiles have {tiles.shape[1]} features, where {len(self.mean_)} are expected.")
         return tiles
 
-    def _layer_shapes(self, X: Any, gaussian: bool = False) -> list[RestrictedModel]:
-        """A blank RBM of each layer's kind and size."""
+    def layer_shapes(self, X: Any, gaussian: bool = False) -> list[RestrictedModel]:
+        """Return a blank RBM of each layer's kind and size."""
         check_sizes("hidden_layer_sizes", self.hidden_layer_sizes, MAX_UNITS)
         sizes = list(pairwise([X.shape[1], *map(int, self.hidden_layer_sizes)]))
         if sum(below * above for below, above in sizes) > MAX_WEIGHTS:
@@ -72,7 +77,7 @@ class DenseStack(Stack):
         return [first.blank(*sizes[0]), *(BinaryRBM.blank(*size) for size in sizes[1:])]
 
     def _pretrain(self, X: np.ndarray, seed: int, folder: Checkpoint, gaussian: bool) -> None:
-        shapes = self._layer_shapes(X, gaussian)
+        shapes = self.layer_shapes(X, gaussian)
         self.mean_, self.scale_ = np.zeros(X.shape[1]), np.ones(X.shape[1])
         if isinstance(shapes[0], GaussianRBM):
             self.mean_, self.scale_ = (each.numpy() for each in mean_and_scale(ArrayRows(X, Tensor.double)))

@@ -12,13 +12,13 @@ import numpy as np
 import torch
 from scipy import sparse
 from sklearn.utils import check_array, check_random_state
-from sklearn.utils._param_validation import Interval, StrOptions
 from sklearn.utils.validation import check_is_fitted, validate_data
 from torch import Tensor
 
 from coldbelief.devices import device_for
 from coldbelief.errors import InputError
 from coldbelief.estimators.base import Estimator
+from coldbelief.estimators.constraints import Interval, StrOptions
 from coldbelief.estimators.scores import RowScores, Score
 from coldbelief.kernels import kernel_device
 from coldbelief.learning.batches import stream, updates_per_epoch
@@ -86,7 +86,7 @@ class Machine(Estimator):
 
     def fit(self, X: Any, y: Any = None, *, checkpoint: str | Path | None = None) -> Self:
         """Train from scratch. With a ``checkpoint`` folder, the same call resumes and ends with the same model."""
-        self._validate_params()
+        self._check_settings()
         self._forget()
         X = self._validate(X, reset=True)
         per_epoch = updates_per_epoch(X.shape[0], self.batch_size)
@@ -106,7 +106,7 @@ class Machine(Estimator):
 
     def partial_fit(self, X: Any, y: Any = None) -> Self:
         """One pass over ``X`` in batches of ``batch_size``, at a constant rate, going on from earlier calls."""
-        self._validate_params()
+        self._check_settings()
         first = not self.__sklearn_is_fitted__()
         X = self._validate(X, reset=first)
         seed = int(self._random().integers(2**31))

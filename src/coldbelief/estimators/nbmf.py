@@ -9,12 +9,12 @@ import numpy as np
 import torch
 from sklearn.base import ClassNamePrefixFeaturesOutMixin, TransformerMixin
 from sklearn.utils import check_array
-from sklearn.utils._param_validation import Interval
 from sklearn.utils.validation import check_is_fitted, check_non_negative, validate_data
 from threadpoolctl import threadpool_limits
 
 from coldbelief.errors import InputError
 from coldbelief.estimators.base import Estimator
+from coldbelief.estimators.constraints import Interval
 from coldbelief.learning.batches import stream
 from coldbelief.learning.checkpoint import Tensors
 from coldbelief.learning.rows import as_table
@@ -87,7 +87,7 @@ class NBMF(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator):
 
     def fit_transform(self, X: Any, y: Any = None) -> np.ndarray:
         """Fit, and return the codes of shape (rows, n_components)."""
-        self._validate_params()
+        self._check_settings()
         self._forget()
         X = self._validate(X, reset=True)
         self._seed, _ = self._seed_and_checkpoint(None)

@@ -11,10 +11,10 @@ from typing import Any, ClassVar, Self
 import numpy as np
 import torch
 from sklearn.base import ClassNamePrefixFeaturesOutMixin, TransformerMixin
-from sklearn.utils._param_validation import Interval, StrOptions
 from torch import Tensor
 
 from coldbelief.errors import InputError
+from coldbelief.estimators.constraints import Interval, StrOptions
 from coldbelief.estimators.machine import Machine, map_rows
 from coldbelief.estimators.scores import RowScores
 from coldbelief.learning.pretrain import Rule, suitable_rate
@@ -110,7 +110,7 @@ class RBM(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Machine):
         """A fitted RBM with these parameters. It is binary unless ``visible="gaussian"`` is among the settings."""
         weights, visible, hidden = (np.asarray(each) for each in (components, intercept_visible, intercept_hidden))
         rbm = cls(**{**settings, "n_components": hidden.size or 1})
-        rbm._validate_params()
+        rbm._check_settings()
         dtype = np.float32 if weights.dtype == np.float32 else np.float64
         rbm.components_, rbm.intercept_visible_, rbm.intercept_hidden_ = (
             np.array(each, dtype) for each in (weights, visible, hidden)

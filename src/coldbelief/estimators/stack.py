@@ -10,11 +10,11 @@ import numpy as np
 from scipy.special import softmax
 from sklearn.base import ClassifierMixin
 from sklearn.utils import column_or_1d
-from sklearn.utils._param_validation import Interval
 from sklearn.utils.multiclass import check_classification_targets
 
 from coldbelief.errors import InputError, TooLargeError
 from coldbelief.estimators.base import Estimator
+from coldbelief.estimators.constraints import Interval
 from coldbelief.grouping import deal
 from coldbelief.learning.checkpoint import Checkpoint
 from coldbelief.learning.pretrain import History
@@ -76,6 +76,7 @@ class StackClassifier(ClassifierMixin, Stack):
         "validation_fraction": [Interval(Real, 0, 1, closed="left")],
     }
 
+    task = "diagnosis"
     validation_fraction: float
     blend_: np.ndarray
 
@@ -89,6 +90,10 @@ class StackClassifier(ClassifierMixin, Stack):
     def predict(self, X: Any) -> np.ndarray:
         best = self._logits(X).argmax(axis=1)
         return self.classes_[best]
+
+    def call(self, probabilities: np.ndarray) -> np.ndarray:
+        """Choose the class that `predict` gives for each row of probabilities."""
+        return self.classes_[probabilities.argmax(axis=1)]
 
     def _encode_labels(self, y: Any, n_rows: int) -> np.ndarray:
         y = column_or_1d(y, warn=True)

@@ -1,1 +1,1 @@
-"""One pre-training loop, one fine-tuning loop, their checkpoints, and the networks that they train."""
+"""One pre-training loop and one fine-tuning loop, with their batches, checkpoints and calibration."""

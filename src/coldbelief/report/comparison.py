@@ -10,8 +10,8 @@ from matplotlib.figure import Figure
 
 from coldbelief.annealing.layout import Layout
 from coldbelief.annealing.topology import WorkingGraph, perfect_graph
+from coldbelief.metrics.intervals import interval
 from coldbelief.report.drawing import COLOURS, GREY, as_svg, number_log_axis
-from coldbelief.studies.trials import interval
 
 _ROWS = {
     "log_likelihood": "Log-likelihood (nats a row)",

@@ -59,9 +59,9 @@ def svg_uri(svg: str) -> str:
     return "data:image/svg+xml;base64," + base64.b64encode(svg.encode()).decode()
 
 
-def picture_uri(fractions: np.ndarray) -> str:
+def picture_uri(floats: np.ndarray) -> str:
     """Pixels of shape (height, width, 1 or 3), from 0 to 1."""
-    levels = np.rint(fractions * 255).astype(np.uint8)
+    levels = np.rint(floats * 255).astype(np.uint8)
     image, encoded = Image.fromarray(levels[:, :, 0] if levels.shape[2] == 1 else levels), io.BytesIO()
     image.thumbnail((256, 256))
     image.save(encoded, "PNG")

@@ -6,7 +6,7 @@ import json
 import numpy as np
 from PIL import Image, PngImagePlugin
 
-from coldbelief.studies.heat import Heat
+from coldbelief.inference.heat import Heat
 
 N_TELLING = 8
 _COLD, _HOT, _UNKNOWN = np.array([0, 114, 178]), np.array([255, 200, 0]), np.array([128, 128, 128])

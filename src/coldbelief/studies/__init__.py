@@ -1,1 +1,1 @@
-"""Experiments on a data set: training, baselines, cross-validation and their statistics."""
+"""Protocols for experiments: hold-out, cross-validation, searches, comparisons and the paper."""

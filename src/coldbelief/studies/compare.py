@@ -16,9 +16,11 @@ from coldbelief.annealing.topology import WorkingGraph
 from coldbelief.data.dataset import Dataset
 from coldbelief.data.splits import Split, sample_with_every_class, train_split
 from coldbelief.errors import InputError
-from coldbelief.estimators.tiles import TileDBN
+from coldbelief.estimators.conv import ConvDBNClassifier
+from coldbelief.estimators.dbn import DBNClassifier
 from coldbelief.learning.batches import stream
 from coldbelief.learning.threads import reproducible_threads
+from coldbelief.metrics.intervals import interval
 from coldbelief.models import Model
 from coldbelief.parallel import spread
 from coldbelief.progress import listening
@@ -28,9 +30,8 @@ from coldbelief.samplers.audit import USELESS_HEAD_START
 from coldbelief.samplers.base import State
 from coldbelief.samplers.names import opened, sampler_for
 from coldbelief.studies.fitting import sides_of
-from coldbelief.studies.recipe import Recipe
 from coldbelief.studies.study import Study
-from coldbelief.studies.trials import interval
+from coldbelief.tasks.recipe import Recipe
 
 CONTROLS = ("population", "none")
 MEASURES = ("accuracy", "log_likelihood", "gradient_error")
@@ -62,8 +63,7 @@ def compare(
     names = [Recipe(name).sampler or "" for name in dict.fromkeys(["annealer", *samplers, *CONTROLS])]
     whole, annealer = Study.of(data, recipe), recipe.chosen_sampler
     data, inputs = whole.data, whole.inputs
-    if isinstance(whole.estimator(0), TileDBN) or data.is_survival:
-        raise InputError("A comparison takes classes of plain images or of features: no slides, encoder or survival.")
+    _classifier(whole, 0)
     split = train_split(data, None, recipe.seed)
     split = replace(split, part=sides_of(whole, split))
     study = _Trials(whole, split, checkpoint)
@@ -94,7 +94,7 @@ def compare(
         for control in CONTROLS
     }
     metrics = {
-        "verdict": _verdict(solver.name, gaps["population"], final["head_start"]["annealer"].mean()),
+        "verdict": verdict_on(solver.name, gaps["population"]["accuracy"], final["head_start"]["annealer"].mean()),
         "chip": solver.name,
         "samplers": {name: {column: interval(final[column][name]) for column in final} for name in names},
         "annealer_minus": gaps,
@@ -108,9 +108,17 @@ def compare(
     return Comparison(metrics, trials, solver.graph, layout)
 
 
-def _verdict(chip: str, gaps: dict[str, Any], head_start: float) -> str:
-    """On accuracy alone: a verdict from the best of three measures would find effects that are not there."""
-    gap, against = gaps["accuracy"], "the same bridge from random bits"
+def _classifier(study: Study, seed: int, **changes: Any) -> ConvDBNClassifier | DBNClassifier:
+    """Make the study's model, or refuse a study whose first layer cannot be judged."""
+    model = study.estimator(seed, **changes)
+    if not isinstance(model, ConvDBNClassifier | DBNClassifier):
+        raise InputError("A comparison takes classes of plain images or of features: no slides, encoder or survival.")
+    return model
+
+
+def verdict_on(chip: str, gap: Any, head_start: float) -> str:
+    """Judge the chip by its gap in accuracy alone, since the best of three measures would find false effects."""
+    against = "the same bridge from random bits"
     points = {name: f"{100 * value:+.1f}" for name, value in gap.items()}
     figures = "{mean} points of test accuracy, 95% interval {low} to {high}".format_map(points)
     if head_start <= USELESS_HEAD_START:
@@ -129,8 +137,8 @@ class _Trials:
             for part, limit in (("train", most), ("validation", most // 4), ("test", most))
         }
 
-    def layer_shapes(self) -> list[Model]:
-        return self._study.estimator(0)._layer_shapes(self._study.inputs.take(self.rows["train"]))
+    def layer_shapes(self) -> Sequence[Model]:
+        return _classifier(self._study, 0).layer_shapes(self._study.inputs.take(self.rows["train"]))
 
     def run(self, trial: tuple[str, int, int]) -> dict[str, float]:
         """A finished trial is kept whole, so that resuming repeats neither its work nor its chip time."""
@@ -139,10 +147,10 @@ class _Trials:
         folder = self._checkpoint and self._checkpoint / f"{name}-{seed}-{n_updates}"
         train, held, test = (inputs.take(rows) for rows in self.rows.values())
         train_labels, held_labels, test_labels = (self._labels[rows] for rows in self.rows.values())
-        model = self._study.estimator(seed, sampler=sampler, pretrain_updates=max(n_updates, 1))
+        model = _classifier(self._study, seed, sampler=sampler, pretrain_updates=max(n_updates, 1))
         rows = np.concatenate(list(self.rows.values()))
-        _, checkpoints = model._seed_and_checkpoint(folder, inputs.digests[rows], self._labels[rows])
-        kept = model._later_checkpoint(checkpoints, "trial")
+        checkpoints = model.checkpoint_for(folder, inputs.digests[rows], self._labels[rows])
+        kept = checkpoints.within(f"trial-{model.learning_rate}-{model.weight_decay}")
         if saved := kept.load():
             return {column: float(value) for column, value in saved.items()}
 
@@ -158,7 +166,7 @@ class _Trials:
                 if task.startswith("Pre-") and len(times) > 1
             ]
             histories = [layer["history"] for layer in model.pretraining_]
-            machine, held_out = model._first_machine(test)
+            machine, held_out = model.first_machine(test)
             result |= _judge_layer(machine, held_out, sampler, seed)
             result["wall_seconds"] = n_updates * float(np.mean(steps or [np.nan])) * len(histories)
             if isinstance(sampler, Annealer):

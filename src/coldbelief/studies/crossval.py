@@ -13,12 +13,12 @@ from coldbelief.data.splits import Split, around_test, deal_folds, given_folds, 
 from coldbelief.errors import InputError
 from coldbelief.parallel import spread
 from coldbelief.samplers.names import opened
-from coldbelief.studies.fitting import Fitted, Levels, Predicted, fit_split, sides_of
+from coldbelief.studies.fitting import Fitted, fit_split, sides_of
 from coldbelief.studies.holdout import for_keeping, usable
-from coldbelief.studies.predictions import Timeline
-from coldbelief.studies.recipe import Recipe
-from coldbelief.studies.results import Result, assemble, timeline_of
+from coldbelief.studies.results import Result, assemble
 from coldbelief.studies.study import Study
+from coldbelief.tasks.predicted import Levels, Predicted
+from coldbelief.tasks.recipe import Recipe
 
 DEFAULT_FOLDS = 5
 
@@ -39,7 +39,7 @@ def cross_validate(
     refit: bool = False,
     checkpoint: Path | None = None,
 ) -> tuple[Result, Fitted | None]:
-    """Uses the data's own folds if it has them. With ``refit``, also returns a model of all the data."""
+    """Cross-validate, by the data's own folds if it has them. With ``refit``, also return a model of all the data."""
     own = given_folds(data)
     if own is not None and n_folds not in (None, len(np.unique(own))):
         if not data.grouped_by:
@@ -48,10 +48,10 @@ def cross_validate(
             )
         own = None
     study = Study.of(replace(data, rows=data.rows.drop(columns="split", errors="ignore")), recipe)
-    jobs, timeline = list(_jobs(study, own, n_folds, n_repeats)), timeline_of(data, recipe.horizons)
+    jobs = list(_jobs(study, own, n_folds, n_repeats))
     extra = [_job(study, 0, -1, np.zeros(len(data.rows), bool))] if refit else []
     with opened(recipe.chosen_sampler):
-        outcomes = list(spread("Folds", partial(_run, study, timeline, checkpoint), jobs + extra))
+        outcomes = list(spread("Folds", partial(_run, study, checkpoint), jobs + extra))
     final = for_keeping(study, outcomes.pop()[0], extra[0].split) if refit else None
 
     levels = {}
@@ -65,8 +65,10 @@ def cross_validate(
         f"with {jobs[0].split.description}"
     )
     fits = [fitted for fitted, _ in outcomes]
-    title = "Cross-validation"
-    return assemble(title, study.data, study.inputs, levels, fits, timeline, split=description, seed=recipe.seed), final
+    result = assemble(
+        "Cross-validation", study.task, study.data, study.inputs, levels, fits, split=description, seed=recipe.seed
+    )
+    return result, final
 
 
 def _jobs(study: Study, own: np.ndarray | None, n_folds: int | None, n_repeats: int) -> Iterator[_Job]:
@@ -82,10 +84,10 @@ def _job(study: Study, repeat: int, fold: int, test: np.ndarray) -> _Job:
     return _Job(repeat, fold, np.flatnonzero(test), usable(study, split, seed + 1000 * repeat + fold + 1))
 
 
-def _run(study: Study, timeline: Timeline, checkpoint: Path | None, job: _Job) -> tuple[Fitted, Levels]:
+def _run(study: Study, checkpoint: Path | None, job: _Job) -> tuple[Fitted, Levels]:
     folder = checkpoint and checkpoint / f"repeat{job.repeat}-fold{job.fold}"
     fitted = fit_split(study, job.split, study.recipe.seed + job.repeat, folder)
     if not len(job.test):
         return fitted, {}
     facts = study.data.rows.assign(split=sides_of(study, job.split), fold=job.fold, repeat=job.repeat)
-    return fitted, fitted.predict(study.data, study.inputs, facts.iloc[job.test], timeline, folder)
+    return fitted, fitted.predict(study.task, study.data, study.inputs, facts.iloc[job.test], folder)

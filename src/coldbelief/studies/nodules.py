@@ -9,12 +9,14 @@ import pandas as pd
 from scipy import ndimage
 from scipy.special import logsumexp
 
-from coldbelief.data.columns import listed
 from coldbelief.data.ct import PatchCut, Scan
 from coldbelief.data.ct.candidates import COORDINATES
 from coldbelief.data.ct.lungs import TISSUE_HU, LungMask, find_lungs
 from coldbelief.data.ct.patches import NO_CUT
+from coldbelief.data.tables.columns import listed
 from coldbelief.errors import InputError
+from coldbelief.estimators.conv import ConvDBNClassifier
+from coldbelief.estimators.protocols import Predictor
 from coldbelief.learning.threads import parallel_map, reproducible_threads
 from coldbelief.progress import track
 
@@ -48,15 +50,14 @@ class Findings:
     pictures: list[Picture]
 
 
-def patch_cut(model: Any) -> PatchCut:
-    """How the model's patches were cut, or a refusal if it does not know."""
-    if getattr(model, "window", None) is None or getattr(model, "spacing", None) is None:
+def patch_cut(model: Predictor) -> PatchCut:
+    """Return how the model's patches were cut, or refuse a model that does not know."""
+    if model.needs_.ct is None:
         raise InputError(NO_CUT)
-    low, high = model.window
-    return PatchCut((low, high), model.spacing, int(model.image_format_.native))
+    return PatchCut(*model.needs_.ct)
 
 
-def find_nodules(model: Any, scan: Scan, positive: str, candidates: Any = None) -> Findings:
+def find_nodules(model: ConvDBNClassifier, scan: Scan, positive: str, candidates: Any = None) -> Findings:
     """The best hits in the lungs, or else all ``candidates``, ranked by the probability of class ``positive``.
 
     ``candidates`` are world points ``(n, 3)``. A data frame's index gives their row numbers.
@@ -86,7 +87,7 @@ def find_nodules(model: Any, scan: Scan, positive: str, candidates: Any = None) 
     return Findings(table, [_picture(scan, cut, points[index], patches[index]) for index in order[:N_PICTURES]])
 
 
-def _search(model: Any, scan: Scan, cut: PatchCut, column: int) -> np.ndarray:
+def _search(model: ConvDBNClassifier, scan: Scan, cut: PatchCut, column: int) -> np.ndarray:
     """The world points of the voxels that the sweep scores highest, best first."""
     lungs = find_lungs(scan)
     slices = range(0, len(scan.hu), max(1, int(_SLICE_STEP_MM / scan.grid.spacing[0] + 0.01)))
@@ -102,7 +103,7 @@ def _search(model: Any, scan: Scan, cut: PatchCut, column: int) -> np.ndarray:
     return points[kept]
 
 
-def _peaks(model: Any, scan: Scan, cut: PatchCut, lungs: LungMask, column: int, z: int) -> np.ndarray:
+def _peaks(model: ConvDBNClassifier, scan: Scan, cut: PatchCut, lungs: LungMask, column: int, z: int) -> np.ndarray:
     """Rows of (z, y, x, log odds) for the local maxima in one slice's lungs."""
     if (box := lungs.box(z)) is None:
         return np.empty((0, 4))

@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from coldbelief.studies.trials import Outcome, TrialRunner
+from coldbelief.inference.trials import Outcome, TrialRunner
+from coldbelief.metrics.measures import ACCURACY, Measure
 
 N_TRIALS = 3
 _MOST_PASSES = 8
@@ -31,11 +32,15 @@ class Axis(NamedTuple):
 
 
 class Found(NamedTuple):
-    """``points`` has each value that was tried on each axis, in order, with the best accuracies that it reached."""
+    """``points`` has each value that was tried on each axis, in order, with the best scores that it reached."""
 
     settings: Settings
-    accuracy: float
+    score: float
     points: list[dict[str, Any]]
+    measure: Measure
+
+    def to_json(self) -> dict[str, Any]:
+        return {"settings": self.settings, self.measure.key: self.score, "points": self.points}
 
 
 def search(
@@ -43,12 +48,13 @@ def search(
     trial: Callable[[Settings, int], Any],
     runner: TrialRunner,
     refinements: Sequence[float] = (0.5, 0.25),
+    measure: Measure = ACCURACY,
 ) -> Found:
     """Sweep all axes together, then move one at a time, by each stride, until none has a better neighbour.
 
     A sweep of one axis at a time would never leave a plateau that takes two changes to leave.
-    ``trial(settings, number)`` describes a run whose outcome has a validation ``accuracy``. Ties go to the lower
-    ``loss``, and then to the place nearer the start.
+    ``trial(settings, number)`` describes a run whose outcome has the ``measure``, on validation data. Ties go to
+    the lower ``loss``, and then to the place nearer the start.
     """
     tried: dict[_Place, list[Outcome]] = {}
 
@@ -56,7 +62,7 @@ def search(
         return {axis.name: axis.value(decades) for axis, decades in zip(axes, place, strict=True)}
 
     def merit(place: _Place) -> tuple[float, ...]:
-        return _mean(tried[place], "accuracy"), -_mean(tried[place], "loss"), -sum(map(abs, place))
+        return _mean(tried[place], measure.key), -_mean(tried[place], "loss"), -sum(map(abs, place))
 
     def best_after(task: str, places: Sequence[_Place]) -> _Place:
         trials = [trial(settings_at(place), number) for place in places for number in range(N_TRIALS)]
@@ -77,11 +83,10 @@ def search(
     points = []
     for at, axis in enumerate(axes):
         best_at = {axis.value(place[at]): tried[place] for place in sorted(tried, key=merit)}
-        points += [
-            {"setting": axis.name, "value": value, "accuracies": [outcome["accuracy"] for outcome in best_at[value]]}
-            for value in sorted(best_at)
-        ]
-    return Found(settings_at(best), _mean(tried[best], "accuracy"), points)
+        for value in sorted(best_at):
+            scores = [outcome[measure.key] for outcome in best_at[value]]
+            points.append({"setting": axis.name, "value": value, measure.plural: scores})
+    return Found(settings_at(best), _mean(tried[best], measure.key), points, measure)
 
 
 def _mean(outcomes: list[Outcome], name: str) -> float:

@@ -5,20 +5,16 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-import numpy as np
-from sklearn.metrics import log_loss
-
 from coldbelief.data.dataset import Dataset
 from coldbelief.data.splits import Split, train_split, with_validation
 from coldbelief.errors import DivergenceError
+from coldbelief.inference.trials import Outcome, TrialRunner
 from coldbelief.samplers.names import opened
 from coldbelief.studies.fitting import hash_names
 from coldbelief.studies.holdout import usable
-from coldbelief.studies.predictions import head_inputs, head_of
-from coldbelief.studies.recipe import Recipe
 from coldbelief.studies.search import N_TRIALS, Axis, Found, Settings, search
 from coldbelief.studies.study import Study
-from coldbelief.studies.trials import Outcome, TrialRunner
+from coldbelief.tasks.recipe import Recipe
 
 AXES = (Axis("learning_rate", 0.004), Axis("weight_decay", 0.03))
 
@@ -26,7 +22,7 @@ AXES = (Axis("learning_rate", 0.004), Axis("weight_decay", 0.03))
 def tune(
     data: Dataset, recipe: Recipe, test_fold: int | None, checkpoint: Path | None = None
 ) -> tuple[Found, list[int]]:
-    """What was found, and hashes of the groups that chose it. For survival, the C-index stands in for accuracy."""
+    """Search the settings. Return what was found, and hashes of the groups that chose it."""
     study = Study.of(data, recipe)
     split = usable(study, train_split(study.data, test_fold, recipe.seed), recipe.seed)
     split = with_validation(study.data, split, recipe.seed)
@@ -37,7 +33,7 @@ def tune(
     with opened(recipe.chosen_sampler):
         # These come first, since every other trial goes on from the pre-training of one of them.
         runner.run("Starting", [({axis.name: axis.value(0) for axis in AXES}, number) for number in range(N_TRIALS)])
-        found = search(AXES, lambda settings, number: (settings, number), runner)
+        found = search(AXES, lambda settings, number: (settings, number), runner, measure=study.task.measure)
     return found, hash_names(study.data.rows["group"][split.used].unique()).tolist()
 
 
@@ -47,10 +43,5 @@ def _score(study: Study, split: Split, checkpoint: Path | None, trial: tuple[Set
     try:
         study.fit(model, split, checkpoint and checkpoint / f"fit-{number}")
     except DivergenceError:
-        return {"accuracy": 0.0}
-    X, y, _, covariates = study.cases(split.rows("validation"), model)
-    if study.data.is_survival:
-        return {"accuracy": float(np.nan_to_num(head_of(model).score(head_inputs(model, X, covariates)[0], y)))}
-    probabilities = model.predict_proba(X)
-    accuracy = np.mean(model.classes_[probabilities.argmax(axis=1)] == y)
-    return {"accuracy": float(accuracy), "loss": log_loss(y, probabilities, labels=model.classes_)}
+        return {study.task.measure.key: 0.0}
+    return study.task.validate(model, study.examples(split.rows("validation")))

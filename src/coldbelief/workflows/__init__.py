@@ -6,7 +6,7 @@ from typing import Any
 # Imported on first use: predicting should not wait for the libraries that reports need.
 _HOMES = {
     "Columns": "data.dataset",
-    "Recipe": "studies.recipe",
+    "Recipe": "tasks.recipe",
     "train": "workflows.training",
     "crossval": "workflows.training",
     "evaluate": "workflows.training",

@@ -9,7 +9,7 @@ from coldbelief.data.sources import read_dataset
 from coldbelief.report import comparison as drawings
 from coldbelief.report import page
 from coldbelief.studies import compare as study
-from coldbelief.studies.recipe import Recipe
+from coldbelief.tasks.recipe import Recipe
 from coldbelief.workflows.run_folder import studying, write_outputs
 
 

@@ -1,38 +1,30 @@
 """Predictions for new inputs, in which one bad file costs one row."""
 
 import csv
-import hashlib
 import io
 import json
-from collections.abc import Sequence
-from operator import methodcaller
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import cast
 
 import numpy as np
 import pandas as pd
 
-from coldbelief.data.dataset import Columns
-from coldbelief.data.unlabelled import list_features
+from coldbelief.data.dataset import Columns, Dataset
+from coldbelief.data.sources import read_dataset
 from coldbelief.errors import InputError
-from coldbelief.estimators.loading import MODEL_FILE, load
+from coldbelief.estimators.protocols import ImageModel
 from coldbelief.files import remove_leftovers
-from coldbelief.learning.slide_reading import OK, UNREADABLE
+from coldbelief.inference.predicting import Prediction, Whole
+from coldbelief.inference.readiness import load_predictor
+from coldbelief.inference.trials import Outcome
 from coldbelief.progress import log
-from coldbelief.studies.needs import covariate_cautions, needs_of, ready_to_predict, time_cautions
-from coldbelief.studies.predictions import (
-    Timeline,
-    blank_table,
-    combine,
-    head_of,
-    is_survival,
-    split_curves,
-    tabulate,
-    withheld,
-)
-from coldbelief.studies.trials import TrialRunner
-from coldbelief.workflows.claims import WORK, working_in
-from coldbelief.workflows.prediction_plan import Plan
+from coldbelief.sequences import Cases
+from coldbelief.status import OK, UNREADABLE
+from coldbelief.tasks import task_named
+from coldbelief.tasks.predicted import split_curves
+from coldbelief.workflows.destination import WORK, working_in
+from coldbelief.workflows.prediction_plan import Entry, Plan
 from coldbelief.workflows.spreadsheet import write_csv
 
 # How each of the files that a prediction may replace begins.
@@ -62,93 +54,102 @@ def predict(
 
     Patients, nodules and survival curves go into files beside ``out``, such as ``out.patients.csv``.
     """
-    sources, out = ([Path(each) for each in ([inputs] if isinstance(inputs, str | Path) else inputs)], Path(out))
+    sources = [Path(each) for each in ([inputs] if isinstance(inputs, str | Path) else inputs)]
+    out, columns = Path(out), columns or Columns()
     _refuse_to_replace(out, [*sources, *([Path(candidates)] if candidates else [])])
-    model, timeline, columns = load(run), Timeline(), columns or Columns()
-    ready_to_predict(model, run, trained_mpp)
-    if is_survival(model):
-        times = head_of(model).times_
-        timeline = Timeline.of(times, np.ones(len(times), bool), horizons or _scored_horizons(run))
-        for caution in time_cautions(model, timeline.horizons):
-            log.warning("%s", caution)
+    model = load_predictor(run, trained_mpp)
+    task = task_named(model.task).for_prediction(model, horizons or _scored_horizons(run))
     work = out.with_name(f".{out.name}{WORK}")
     with working_in(work, out):
-        if hasattr(model, "image_format_"):
-            content = (Path(run, MODEL_FILE) if Path(run).is_dir() else Path(run)).read_bytes()
-            fingerprint = f"{hashlib.sha256(content).hexdigest()} {timeline} {trained_mpp}"
-            runner = TrialRunner(methodcaller("run", model, timeline), fingerprint, work)
-            pictures = out.with_name(f"{out.stem}.nodules")
-            plan = Plan(model, columns, overlap, _path(heatmaps), pictures, _path(candidates))
-            tables = _predict_pictures(plan, sources, runner, blank_table(model, timeline))
-        else:
-            tables = _predict_features(model, sources, columns, timeline)
-        return _write(out, tables)
+        prediction = Prediction(model, task, work, lambda problem: log.warning("%s", problem))
+        if model.needs_.image_format is None:
+            return _write(out, _predict_features(prediction, sources, columns))
+        pictures = out.with_name(f"{out.stem}.nodules")
+        plan = Plan(cast(ImageModel, model), columns, overlap, _path(heatmaps), pictures, _path(candidates))
+        return _write(out, _predict_pictures(prediction, plan, sources))
 
 
 def _scored_horizons(run: str | Path) -> list[float] | None:
-    """Those of the run's own report. A bare model file has none."""
+    """Read the horizons of the run's own report. A bare model file has none."""
     try:
         return [float(horizon) for horizon in json.loads(Path(run, "metrics.json").read_bytes())["horizons"]]
     except (OSError, ValueError, LookupError, TypeError):
         return None
 
 
-def _predict_features(model: Any, sources: Sequence[Path], columns: Columns, timeline: Timeline) -> Tables:
-    listings = [list_features(source, columns, needs_of(model)) for source in sources]
-    names = [name for listing in listings for name in listing.names]
-    rows = pd.concat([pd.concat([each.inputs, each.covariates], axis=1) for each in listings], ignore_index=True)
-    for caution in covariate_cautions(model, rows if is_survival(model) else None):
-        log.warning("%s", caution)
-    usable = np.ones(len(rows), bool) if is_survival(model) else np.isfinite(rows.to_numpy()).all(axis=1)
+def _predict_features(prediction: Prediction, sources: Sequence[Path], columns: Columns) -> Tables:
+    needs = prediction.model.needs_
+    datasets = [read_dataset(source, columns, needs, labelled=False) for source in sources]
+    _warn(prediction, datasets)
+    names = [name for data in datasets for name in data.rows["path"]]
+    patients = [group if data.grouped_by else "" for data in datasets for group in data.rows["group"]]
+    rows = pd.concat([pd.concat([data.features, data.covariates], axis=1) for data in datasets], ignore_index=True)
+    fills_gaps = needs.covariates is not None
+    usable = np.ones(len(rows), bool) if fills_gaps else np.isfinite(rows.to_numpy()).all(axis=1)
     for row in np.flatnonzero(~usable):
         log.warning("%s has no number for %r.", names[row], rows.columns[np.isfinite(rows.iloc[row]).argmin()])
-    rows = rows[list(model.feature_names_in_)][usable]
-    table = tabulate(model, rows, None, timeline).set_axis(rows.index) if len(rows) else blank_table(model, timeline)
+    table = prediction.tabulate(rows[usable]).set_axis(np.flatnonzero(usable))
     table = table.reindex(range(len(names))).fillna({"status": UNREADABLE})
-    patients = _members([name for listing in listings for name in listing.patients or [""] * len(listing.names)])
-    tables = {"": _named("path", names, table)}
-    if patients:
-        tables[".patients"] = _named("group", list(patients), combine(table, list(patients.values()), model))
-    return tables
+    return _tables(prediction, table, names, patients, lambda positions: None)
 
 
-def _predict_pictures(plan: Plan, sources: Sequence[Path], runner: TrialRunner, blank: pd.DataFrame) -> Tables:
+def _predict_pictures(prediction: Prediction, plan: Plan, sources: Sequence[Path]) -> Tables:
     entries = plan.entries(sources)
-    outcomes = runner.run("Predicting", list(plan.jobs(entries)))
-    for problem in (problem for outcome in outcomes for problem in outcome["problems"]):
-        log.warning("%s", problem)
-
-    def as_table(rows: list[dict[str, Any]]) -> pd.DataFrame:
-        return pd.DataFrame(rows, columns=blank.columns).astype(blank.select_dtypes("number").dtypes)
-
-    table = as_table([row for outcome in outcomes for row in outcome["rows"]])
-    tables = {"": _named("path", [entry.name for entry in entries], table)}
-    if patients := _members([entry.patient for entry in entries]):
-        rows = combine(table, list(patients.values()), plan.model).to_dict("records")
-        is_whole = [row["status"] != UNREADABLE for row in rows]
-        jobs = (plan.patient_job([entries[row] for row in own]) for own in patients.values())
-        pooled = {place: job for place, job in enumerate(jobs) if job and is_whole[place]}
-        for place, outcome in zip(pooled, runner.run("Patients", list(pooled.values())), strict=True):
-            rows[place] = outcome["rows"][0]
-        tables[".patients"] = _named("group", list(patients), as_table(rows))
+    _warn(prediction, [source.data for source in dict.fromkeys(entry.source for entry in entries) if source])
+    outcomes = prediction.run("Predicting", list(plan.jobs(entries)))
+    tables = _tables(
+        prediction,
+        prediction.table_of(outcomes),
+        [entry.name for entry in entries],
+        [entry.patient for entry in entries],
+        lambda positions: plan.together([entries[position] for position in positions]),
+    )
     if any(entry.scan for entry in entries):
-        owners = (outcome for outcome in outcomes for _ in outcome["rows"])
-        hits = [
-            {"path": e.name, **hit} for e, own in zip(entries, owners, strict=True) for hit in own.get("nodules", ())
-        ]
-        tables[".nodules"] = pd.DataFrame(
-            hits, columns=None if hits else ["path", "rank", "coordX", "coordY", "coordZ"]
-        )
+        tables[".nodules"] = _nodules(entries, outcomes)
     return tables
 
 
-def _members(patients: list[str]) -> dict[str, np.ndarray]:
-    names = pd.Series(patients, dtype=object)
-    return {name: rows for name, rows in names.groupby(names, sort=False).indices.items() if name}
+def _warn(prediction: Prediction, datasets: Iterable[Dataset]) -> None:
+    cautions = (caution for data in datasets for caution in prediction.task.cautions(prediction.model, data))
+    for caution in dict.fromkeys(cautions):
+        log.warning("%s", caution)
+
+
+def _tables(
+    prediction: Prediction,
+    table: pd.DataFrame,
+    names: list[str],
+    patients: list[str],
+    together: Callable[[np.ndarray], Cases | None],
+) -> Tables:
+    """Name the rows of the inputs, and add a table of the patients that have names.
+
+    ``together`` gives some of the inputs as one case, if the model pools their tiles.
+    """
+    tables = {"": _named("path", names, table)}
+    groups = pd.Series(patients, dtype=object)
+    members = {name: rows for name, rows in groups.groupby(groups, sort=False).indices.items() if name}
+    if members:
+        cases = (together(positions) if len(positions) > 1 else None for positions in members.values())
+        whole = [Whole([place], case) for place, case in enumerate(cases) if case]
+        pooled = prediction.patients(table, list(members.values()), whole)
+        tables[".patients"] = _named("group", list(members), pooled)
+    return tables
+
+
+def _nodules(entries: Sequence[Entry], outcomes: Sequence[Outcome]) -> pd.DataFrame:
+    owners = (outcome for outcome in outcomes for _ in outcome["rows"])
+    hits = []
+    for entry, outcome in zip(entries, owners, strict=True):
+        hits += [{"path": entry.name, **hit} for hit in outcome.get("nodules", ())]
+    return pd.DataFrame(hits, columns=None if hits else ["path", "rank", "coordX", "coordY", "coordZ"])
 
 
 def _named(key: str, names: Sequence[str], table: pd.DataFrame) -> pd.DataFrame:
-    return withheld(pd.concat([pd.Series(names, name=key), table.reset_index(drop=True)], axis=1))
+    """Put the names first, and withhold every result whose status is not ok."""
+    table = table.reset_index(drop=True)
+    results = table.drop(columns="status").where(table["status"] == OK, axis=0)
+    return pd.concat([pd.Series(names, name=key), table["status"], results], axis=1)
 
 
 def _write(out: Path, tables: Tables) -> pd.DataFrame:

@@ -1,42 +1,51 @@
-"""Dividing the inputs of an image model into jobs, and gathering their results."""
+"""Dividing the inputs of an image model into jobs."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import groupby
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple, cast
 
-import numpy as np
-import pandas as pd
-
-from coldbelief.data.ct import find_scans, is_scan, read_candidates
-from coldbelief.data.dataset import Columns
+from coldbelief.data.ct import ScanFile, find_scans, is_scan, read_candidates
+from coldbelief.data.dataset import Columns, Dataset
 from coldbelief.data.images import find_images
-from coldbelief.data.unlabelled import Listing, list_pictures
+from coldbelief.data.pictures import Pictures
+from coldbelief.data.sources import read_dataset
 from coldbelief.errors import InputError
-from coldbelief.learning.slide_reading import require_scale
+from coldbelief.estimators.protocols import Classifier, ImageModel
+from coldbelief.imaging.slide_reading import require_scale
+from coldbelief.inference.jobs import CasesJob, Job, jobs_for
 from coldbelief.progress import log
-from coldbelief.studies.needs import covariate_cautions, needs_of
-from coldbelief.workflows.prediction_jobs import OWN_PICTURE, ImagesJob, Job, ScanJob, SlidesJob, output_stems
+from coldbelief.sequences import Cases
+from coldbelief.workflows.prediction_jobs import OWN_PICTURE, HeatmapJob, ScanJob, output_stems
 
-_IMAGES_A_JOB = 256
+
+@dataclass(frozen=True, eq=False)
+class _Source:
+    data: Dataset
+    pictures: Pictures
 
 
 class Entry(NamedTuple):
-    """One input. An image or a slide is at ``index`` in its ``listing``."""
+    """One input: a ``scan``, or else an image or a slide in a ``row`` of its ``source``."""
 
     name: str
     patient: str = ""
-    listing: Any = None
-    index_in_listing: int = 0
+    source: _Source | None = None
+    row: int = 0
     is_slide: bool = False
-    scan: Any = None
+    scan: ScanFile | None = None
+
+    @property
+    def is_image(self) -> bool:
+        return not self.is_slide and self.scan is None
 
 
 @dataclass(frozen=True)
 class Plan:
     """``pictures`` is the folder for those of nodules."""
 
-    model: Any
+    model: ImageModel
     columns: Columns
     overlap: float
     heatmaps: Path | None
@@ -45,94 +54,80 @@ class Plan:
 
     def entries(self, sources: Sequence[Path]) -> list[Entry]:
         entries = [entry for source in sources for entry in self._entries_of(source)]
-        slides, has_scans = [entry for entry in entries if entry.is_slide], any(entry.scan for entry in entries)
+        slides = [entry for entry in entries if entry.is_slide]
         if slides:
             require_scale(self.model.image_format_, slides[0].name)
-        if self.candidates and not has_scans:
+        if self.candidates and not any(entry.scan for entry in entries):
             raise InputError("--candidates are points in CT scans, and no input is a scan.")
         if self.heatmaps and not slides:
             log.warning("No heat maps: they are drawn for slides and large images, and no input is one.")
         return entries
 
     def jobs(self, entries: Sequence[Entry]) -> Iterator[Job]:
-        """Their rows, end to end, are those of the entries."""
-        special = [place for place, entry in enumerate(entries) if entry.is_slide or entry.scan]
-        stems = dict(zip(special, output_stems(entries[place].name for place in special), strict=True))
-        candidates, start = self.candidates and read_candidates(self.candidates), 0
+        """Yield jobs whose rows, end to end, are those of the entries."""
+        stems = iter(output_stems(entry.name for entry in entries if not entry.is_image))
+        candidates = read_candidates(self.candidates) if self.candidates else None
         only_scan = sum(entry.scan is not None for entry in entries) == 1
-        while start < len(entries):
-            entry, end = entries[start], start + 1
-            if entry.scan:
-                own = candidates and candidates.for_scan(entry.scan)
-                yield ScanJob(entry.scan.files, None, entry.scan, self.pictures / stems[start], own, only_scan)
-            elif entry.is_slide:
-                yield self._slides_job([entry], self.heatmaps and self.heatmaps / stems[start])
-            else:
-                while end < min(len(entries), start + _IMAGES_A_JOB) and _are_alike(entry, entries[end]):
-                    end += 1
-                yield self._images_job(entries[start:end], together=False)
-            start = end
+        for (are_images, _), run in groupby(entries, lambda entry: (entry.is_image, entry.source)):
+            if are_images:
+                yield from jobs_for(self._cases(list(run)))
+                continue
+            for entry, stem in zip(run, stems, strict=False):
+                if entry.scan:
+                    own = candidates.for_scan(entry.scan) if candidates else None
+                    yield ScanJob(entry.scan, self.pictures / stem, own, only_scan)
+                elif self.heatmaps:
+                    yield HeatmapJob(self._cases([entry]), self.heatmaps / stem)
+                else:
+                    yield CasesJob(self._cases([entry]))
 
-    def patient_job(self, entries: Sequence[Entry]) -> Job | None:
-        """Where a patient's tiles are pooled. Otherwise, the patient's result is the mean of the inputs'."""
-        if len(entries) > 1 and all(entry.is_slide for entry in entries):
-            return self._slides_job(entries, None)
-        pools = len(entries) > 1 and getattr(self.model, "takes_bags_", False)
-        if pools and all(_are_alike(entries[0], entry) for entry in entries):
-            return self._images_job(entries, together=True)
+    def together(self, entries: Sequence[Entry]) -> Cases | None:
+        """Return a patient's inputs as one case, if the model pools their tiles."""
+        are_alike = all(entry.is_image and entry.source is entries[0].source for entry in entries)
+        if all(entry.is_slide for entry in entries) or (are_alike and self.model.needs_.pools_images):
+            return self._cases(entries).grouped([len(entries)])
         return None
 
-    def _entries_of(self, source: Path) -> Iterator[Entry]:
-        needs, image_format = needs_of(self.model), self.model.image_format_
+    def _cases(self, entries: Sequence[Entry]) -> Cases:
+        """Make a case of each of some slides, or of some images from one source."""
+        sources = [cast(_Source, entry.source) for entry in entries]
+        rows = [entry.row for entry in entries]
+        covariates = sources[0].data.covariates
+        if entries[0].is_slide:
+            slides = [source.pictures.slide(row, self.overlap) for source, row in zip(sources, rows, strict=True)]
+            return Cases.of(slides, None if covariates is None else covariates.iloc[rows[:1] * len(rows)])
+        return Cases(sources[0].pictures.plain, covariates=covariates).subset(rows)
+
+    def _entries_of(self, path: Path) -> Iterator[Entry]:
+        needs, image_format = self.model.needs_, self.model.image_format_
         # Slides come as DICOM files too, and a folder of images may hold a stray volume.
-        might_be_tissue = source.suffix.lower() == ".dcm" and image_format.channels == 3
-        is_folder = source.is_dir()
-        if is_scan(source):
-            holds_images = is_folder and bool(find_images(source, quiet=True))
+        might_be_tissue = path.suffix.lower() == ".dcm" and image_format.channels == 3
+        is_folder = path.is_dir()
+        if is_scan(path):
+            holds_images = is_folder and bool(find_images(path, quiet=True))
             if needs.ct or not (might_be_tissue or holds_images):
-                yield from (Entry(scan.name, scan=scan) for scan in self._scans(source))
+                yield from (Entry(scan.name, scan=scan) for scan in self._scans(path))
                 if holds_images:
-                    log.warning("%s holds scans, so its image files were skipped. Name those on their own.", source)
+                    log.warning("%s holds scans, so its image files were skipped. Name those on their own.", path)
                 return
-        listing = list_pictures(source, self.columns, needs)
-        for caution in covariate_cautions(self.model, listing.covariates):
-            log.warning("%s", caution)
-        are_slides = listing.inputs.need_tiles(image_format)
-        files = getattr(listing.inputs.images, "paths", None)
-        for index, name in enumerate(listing.names):
+        data = read_dataset(path, self.columns, needs, labelled=False)
+        source = _Source(data, Pictures.of(data))
+        are_slides = source.pictures.need_tiles(image_format)
+        for row, (name, patient) in enumerate(zip(data.rows["path"], data.rows["group"], strict=True)):
             if is_folder and OWN_PICTURE.search(name):
                 continue
-            patient = listing.patients[index] if listing.patients else ""
-            if needs.ct and files and is_scan(files[index]):
-                scans = self._scans(files[index]) if files[index].exists() else []
+            file = data.images.keys[row]
+            if needs.ct and source.pictures.are_files and is_scan(file) and file.exists():
+                scans = self._scans(file)
                 yield from (Entry(name if len(scans) == 1 else scan.name, patient, scan=scan) for scan in scans)
-                if scans:
-                    continue
-            yield Entry(name, patient, listing, index, bool(are_slides[index]))
+            else:
+                yield Entry(name, patient, source, row, bool(are_slides[row]))
 
-    def _scans(self, source: Path) -> list[Any]:
+    def _scans(self, path: Path) -> list[ScanFile]:
         """The model is checked first, so that nobody installs a reader for scans that it cannot take."""
         from coldbelief.studies.nodules import patch_cut
 
         patch_cut(self.model)
-        if len(self.model.classes_) != 2:
-            raise InputError(f"A scan needs a model of two classes, and this one has {len(self.model.classes_)}.")
-        return find_scans(source)
-
-    def _slides_job(self, entries: Sequence[Entry], stem: Path | None) -> Job:
-        slides = [entry.listing.inputs.slide(entry.index_in_listing, self.overlap) for entry in entries]
-        covariates = _covariates(entries[0].listing, [entries[0].index_in_listing])
-        return SlidesJob([Path(slide.path) for slide in slides], covariates, slides, stem)
-
-    def _images_job(self, entries: Sequence[Entry], *, together: bool) -> Job:
-        listing, chosen = entries[0].listing, np.array([entry.index_in_listing for entry in entries])
-        images = listing.inputs.plain.subset(chosen)
-        return ImagesJob(images.files, _covariates(listing, chosen[:1] if together else chosen), images, together)
-
-
-def _are_alike(image: Entry, other: Entry) -> bool:
-    return other.listing is image.listing and not other.is_slide and not other.scan
-
-
-def _covariates(listing: Listing, rows: Any) -> pd.DataFrame | None:
-    return None if listing.covariates is None else listing.covariates.iloc[rows]
+        if (n_classes := len(cast(Classifier, self.model).classes_)) != 2:
+            raise InputError(f"A scan needs a model of two classes, and this one has {n_classes}.")
+        return find_scans(path)

@@ -4,6 +4,7 @@ import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, replace
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -12,18 +13,17 @@ import pandas as pd
 import torch
 
 from coldbelief.errors import InputError
-from coldbelief.estimators.loading import MODEL_FILE, load
+from coldbelief.estimators.loading import MODEL_FILE
 from coldbelief.files import write_atomically
+from coldbelief.inference.readiness import load_predictor
 from coldbelief.learning.checkpoint import nest, read_tensors, unnest, write_tensors
-from coldbelief.report import figures, page, survival
-from coldbelief.studies.baseline import LinearBaseline
-from coldbelief.studies.cox_baselines import CoxBaseline
+from coldbelief.metrics.intervals import N_RESAMPLES
+from coldbelief.report import page
 from coldbelief.studies.fitting import Fitted
-from coldbelief.studies.metrics import N_RESAMPLES
-from coldbelief.studies.predictions import is_survival
-from coldbelief.studies.recipe import Recipe
 from coldbelief.studies.results import Result
-from coldbelief.workflows.claims import LEDGER, begin_writing, claim
+from coldbelief.tasks import task_named
+from coldbelief.tasks.recipe import Recipe
+from coldbelief.workflows.destination import LEDGER, begin_writing, claim
 from coldbelief.workflows.spreadsheet import write_csv
 
 _COMPANION_FILE = "baseline.safetensors"
@@ -31,7 +31,7 @@ _COMPANION_FILE = "baseline.safetensors"
 
 @contextmanager
 def studying(folder: str | Path, recipe: Recipe | None) -> Iterator[tuple[Path, Recipe]]:
-    """A claimed folder's place for checkpoints, and the recipe with a budget of chip time that all jobs share."""
+    """Claim a folder. Yield its place for checkpoints, and the recipe with a chip budget that all jobs share."""
     with claim(Path(folder)) as work:
         yield work, replace(recipe or Recipe(), ledger=work / LEDGER)
 
@@ -49,44 +49,50 @@ def write_outputs(
 
 
 def write_result(folder: Path, result: Result, fitted: Fitted | None, note: str = "") -> None:
+    """Write a study's tables and report, and its model if it has one to keep."""
     begin_writing(folder)
     if fitted:
-        fitted.model.save(folder / MODEL_FILE)
-        seen = {"inputs": fitted.seen, "groups": fitted.seen_groups, "fingerprints": fitted.fingerprints}
-        groups = {"seen": seen, **{name: asdict(baseline) for name, baseline in fitted.baselines.items()}}
-        tensors = {
-            group: {name: torch.tensor(array) for name, array in arrays.items() if array is not None}
-            for group, arrays in groups.items()
-        }
-        description = json.dumps({"positive": fitted.positive, "baselines": list(fitted.baselines)})
-        write_tensors(folder / _COMPANION_FILE, nest(**tensors), {"coldbelief": description})
-    if is_survival(result.model):
-        template, drawn = "survival.html", survival.draw_all(result.metrics, result.model.pretraining_)
-    else:
-        template, drawn = "classification.html", figures.draw_all(result)
-    report = page.render(template, result=result, figures=drawn, note=note, n_resamples=N_RESAMPLES)
-    write_outputs(folder, result.tables, drawn, report, result.metrics)
+        _write_fitted(folder, fitted)
+    task = result.model.task
+    drawing = import_module(f"coldbelief.report.{task}_figures")
+    figures = drawing.draw_all(result)
+    values = {"result": result, "figures": figures, "note": note, "n_resamples": N_RESAMPLES}
+    report = page.render(f"{task}.html", **values, **drawing.page_values(result))
+    write_outputs(folder, result.tables, figures, report, result.metrics)
 
 
-def read_fitted(run: Path) -> Fitted:
-    """A run's model, with its baselines and the digests of what it saw. A bare model file has neither."""
-    model, companion = load(run), (run if run.is_dir() else run.parent) / _COMPANION_FILE
+def _write_fitted(folder: Path, fitted: Fitted) -> None:
+    fitted.model.save(folder / MODEL_FILE)
+    seen = {"inputs": fitted.seen, "groups": fitted.seen_groups, "fingerprints": fitted.fingerprints}
+    groups = {"seen": seen, **{name: asdict(baseline) for name, baseline in fitted.baselines.items()}}
+    tensors = {
+        group: {name: torch.tensor(array) for name, array in arrays.items() if array is not None}
+        for group, arrays in groups.items()
+    }
+    description = json.dumps({**fitted.options, "baselines": list(fitted.baselines)})
+    write_tensors(folder / _COMPANION_FILE, nest(**tensors), {"coldbelief": description})
+
+
+def read_fitted(run: Path, trained_mpp: float | None = None) -> Fitted:
+    """Load a run's model, with its baselines and the digests of what it saw. A bare model file has neither."""
+    model = load_predictor(run, trained_mpp)
+    companion = (run if run.is_dir() else run.parent) / _COMPANION_FILE
     if not companion.is_file() or not (run.is_dir() or run.name == MODEL_FILE):
-        return Fitted(model, {}, np.empty(0), np.empty(0), None)
+        return Fitted(model, {}, np.empty(0), np.empty(0))
     with read_tensors(companion, "baseline") as (tensors, metadata):
-        description, kind = json.loads(metadata["coldbelief"]), CoxBaseline if is_survival(model) else LinearBaseline
-        seen, *arrays = (
-            {name: tensor.numpy() for name, tensor in unnest(tensors, group).items()}
-            for group in ("seen", *description["baselines"])
-        )
-        baselines = {name: kind(**own) for name, own in zip(description["baselines"], arrays, strict=True)}
-        return Fitted(
-            model, baselines, seen["inputs"], seen["groups"], description["positive"], seen.get("fingerprints")
-        )
+
+        def arrays_of(group: str) -> dict[str, np.ndarray]:
+            return {name: tensor.numpy() for name, tensor in unnest(tensors, group).items()}
+
+        options = json.loads(metadata["coldbelief"])
+        baseline_type = task_named(model.task).baseline_type
+        baselines = {name: baseline_type(**arrays_of(name)) for name in options.pop("baselines")}
+        seen = arrays_of("seen")
+        return Fitted(model, baselines, seen["inputs"], seen["groups"], options, seen.get("fingerprints"))
 
 
 def read_tuned(folder: Path, seed: int, test_fold: int | None) -> tuple[dict[str, Any], list[int]]:
-    """The settings that ``tune`` found, and the groups that it used. Those must not become test data."""
+    """Read the settings that ``tune`` found, and the groups that it used. Those must not become test data."""
     try:
         found = json.loads((folder / "metrics.json" if folder.is_dir() else folder).read_bytes())
         settings = {name: float(found["settings"][name]) for name in ("learning_rate", "weight_decay")}

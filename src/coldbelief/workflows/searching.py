@@ -10,17 +10,17 @@ import numpy as np
 from coldbelief.data.dataset import Columns
 from coldbelief.data.sources import read_dataset
 from coldbelief.errors import InputError
+from coldbelief.metrics.intervals import interval
 from coldbelief.progress import log
 from coldbelief.report import page
-from coldbelief.report.paper import accuracy_curves, search_path
+from coldbelief.report.paper_figures import accuracy_curves, search_path
 from coldbelief.studies import tune as tuning
-from coldbelief.studies.paper import claims, lung
+from coldbelief.studies.paper import claims, lung_experiment
 from coldbelief.studies.paper.experiments import ASSUMED, POST, Experiments, as_table
 from coldbelief.studies.paper.protocol import TABLE_1
 from coldbelief.studies.paper.scales import LONGEST, SCALES, scale_named
-from coldbelief.studies.recipe import Recipe
-from coldbelief.studies.trials import interval
-from coldbelief.workflows.claims import claim
+from coldbelief.tasks.recipe import Recipe
+from coldbelief.workflows.destination import claim
 from coldbelief.workflows.run_folder import studying, write_outputs
 
 
@@ -35,10 +35,11 @@ def tune(
     """Search the fine-tuning settings on validation data. `train` takes the folder as ``tuned``."""
     with studying(out, recipe) as (work, recipe):
         found, groups = tuning.tune(read_dataset(Path(data), columns or Columns()), recipe, test_fold, work)
-        metrics = {**found._asdict(), "data": Path(data).resolve().name, "seed": recipe.seed, "test_fold": test_fold}
+        metrics = {**found.to_json(), "data": Path(data).resolve().name, "seed": recipe.seed, "test_fold": test_fold}
         metrics["groups"] = groups
-        figures = {"search": search_path(found.points, found.settings)}
-        write_outputs(Path(out), {}, figures, page.render("tuning.html", m=metrics, figures=figures), metrics)
+        figures = {"search": search_path(found.points, found.settings, found.measure)}
+        report = page.render("tuning.html", m=metrics, figures=figures, measure=found.measure)
+        write_outputs(Path(out), {}, figures, report, metrics)
     return metrics
 
 
@@ -50,7 +51,7 @@ def reproduce(
         raise InputError(f"This needs a folder of MNIST's files, not {mnist}, and a scale from: {', '.join(SCALES)}.")
     chosen = scale_named(scale)
     with claim(Path(out)) as work:
-        images = lung.choose_images(read_dataset(Path(lung_data), Columns())) if lung_data else None
+        images = lung_experiment.choose_images(read_dataset(Path(lung_data), Columns())) if lung_data else None
         study = Experiments(Path(mnist), chosen, work)
         log.info("Reduced: %s.", "; ".join(chosen.reductions()) or "nothing")
         readings = study.readings()
@@ -76,7 +77,7 @@ def reproduce(
                 "curves": {"pre": chosen.pre, "post": POST, **{name: each.curves for name, each in measured.items()}},
                 "exactness": exactness,
                 "own_table": own_table,
-                "lung": images and lung.lung_experiment(images, Recipe(), work / "lung"),
+                "lung": images and lung_experiment.lung_experiment(images, Recipe(), work / "lung"),
             }
         )
         report = page.render("paper.html", m=metrics, figures=figures, table_1=TABLE_1, tolerance=claims.TOLERANCE)

@@ -9,8 +9,7 @@ from coldbelief.data.generated import write_tissue
 from coldbelief.data.sources import read_dataset
 from coldbelief.studies import holdout
 from coldbelief.studies.crossval import cross_validate
-from coldbelief.studies.needs import needs_of, ready_to_predict
-from coldbelief.studies.recipe import Recipe
+from coldbelief.tasks.recipe import Recipe
 from coldbelief.workflows.run_folder import read_fitted, read_tuned, studying, write_result
 
 _DEMO_NOTE = "The images are generated: they imitate stained tissue and show no real disease."
@@ -66,9 +65,8 @@ def evaluate(
     Of the recipe, only ``positive``, ``horizons`` and the ``seed`` of the bootstrap count.
     """
     with studying(out, recipe) as (work, recipe):
-        fitted = read_fitted(Path(run))
-        ready_to_predict(fitted.model, run, trained_mpp)
-        dataset = read_dataset(Path(data), columns or Columns(), needs_of(fitted.model))
+        fitted = read_fitted(Path(run), trained_mpp)
+        dataset = read_dataset(Path(data), columns or Columns(), fitted.model.needs_)
         result = holdout.evaluate(dataset, fitted, recipe, work)
         write_result(Path(out), result, None)
     return result.metrics

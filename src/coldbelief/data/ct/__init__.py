@@ -3,7 +3,7 @@
 from coldbelief.data.ct.candidates import CandidatePatches, Candidates, is_candidate_table, read_candidates
 from coldbelief.data.ct.patches import PatchCut
 from coldbelief.data.ct.scan import Scan
-from coldbelief.data.ct.sources import ScanFile, find_scans, is_scan
+from coldbelief.data.ct.scan_files import ScanFile, find_scans, is_scan
 
 __all__ = [
     "CandidatePatches",

@@ -1,24 +1,24 @@
 """Tables of points in scans, in LUNA16's form: ``seriesuid,coordX,coordY,coordZ``."""
 
 import copy
-import tempfile
 import threading
-import weakref
 from collections import defaultdict
 from functools import cached_property
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from coldbelief.data import columns
 from coldbelief.data.ct.patches import PatchCut
-from coldbelief.data.ct.sources import ScanFile, find_scans
-from coldbelief.data.numbers import read_numbers
-from coldbelief.data.tables import plain, read_table
+from coldbelief.data.ct.scan_files import ScanFile, find_scans
+from coldbelief.data.tables import columns
+from coldbelief.data.tables.numbers import read_numbers
+from coldbelief.data.tables.reading import plain, read_table
 from coldbelief.errors import InputError
 from coldbelief.progress import log, track
+from coldbelief.sequences import ImageReader
+from coldbelief.spool import Spool
 
 SERIES = "seriesuid"
 COORDINATES = ["coordX", "coordY", "coordZ"]
@@ -85,10 +85,10 @@ class Candidates:
             )
 
 
-class CandidatePatches:
+class CandidatePatches(ImageReader):
     """A patch for each row of a table. Headers are checked at once; the scans are read on first use, once each.
 
-    ``names`` are the rows' names. ``groups`` are their seriesuids, with one for all the series of a DICOM patient.
+    ``groups`` are the rows' seriesuids, with one for all the series of a DICOM patient.
     """
 
     def __init__(self, source: Path, table: pd.DataFrame, scans_folder: Path, cut: PatchCut) -> None:
@@ -96,7 +96,6 @@ class CandidatePatches:
         self._scans = _match(self._candidates, scans_folder)
         for name, scan in track("Checking scans", self._scans.items(), len(self._scans)):
             self._candidates.require_inside(scan, self._candidates.rows[name])
-        self.names = [f"{source.name}[{index}]" for index in range(len(table))]
         self.groups = list(self._candidates.series.map(_one_name_a_patient(self._scans)))
 
     def __getstate__(self) -> dict[str, Any]:
@@ -106,29 +105,24 @@ class CandidatePatches:
         vars(self).update(state, _lock=threading.Lock())
 
     @cached_property
-    def _patches(self) -> IO[bytes]:
-        file = tempfile.TemporaryFile()  # noqa: SIM115
-        weakref.finalize(self, file.close)
+    def _patches(self) -> tuple[Spool, np.ndarray]:
+        """Cut every patch into a file, and return it with each row's offset."""
+        spool, offsets = Spool(), np.empty(len(self.groups), int)
         rows_of: dict[ScanFile, list[int]] = defaultdict(list)
         for name, scan in self._scans.items():
             rows_of[scan] += self._candidates.rows[name].tolist()
         for scan, rows in track("Cutting patches", rows_of.items(), len(rows_of)):
-            for row, patch in zip(rows, self.cut.patches(scan.read(), self._candidates.points[rows]), strict=True):
-                file.seek(row * patch.size)
-                file.write(patch.tobytes())
-        return file
+            patches = self.cut.patches(scan.read(), self._candidates.points[rows])
+            offsets[rows] = [spool.append(patch) for patch in patches]
+        return spool, offsets
 
-    def __len__(self) -> int:
-        return len(self.names)
-
-    def __getitem__(self, index: int) -> np.ndarray:
-        side, row = self.cut.size, range(len(self))[index]
+    def read(self, key: int) -> np.ndarray:
         with self._lock:
-            self._patches.seek(row * side**2)
-            return np.frombuffer(self._patches.read(side**2), np.uint8).reshape(side, side).copy()
+            spool, offsets = self._patches
+        return spool.read(offsets[key], (self.cut.size, self.cut.size), np.dtype(np.uint8))
 
-    def describe(self, index: int) -> str:
-        return f"{self._candidates.source}, line {self._candidates.series.index[index]}"
+    def describe(self, key: int) -> str:
+        return f"{self._candidates.source}, line {self._candidates.series.index[key]}"
 
 
 def _match(candidates: Candidates, folder: Path) -> dict[str, ScanFile]:

@@ -4,10 +4,11 @@ import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from coldbelief.inference.trials import Outcome
+from coldbelief.metrics.intervals import interval
 from coldbelief.studies.paper.experiments import PAPER_FIGURES, POST, TUNED_AT, Measured
 from coldbelief.studies.paper.protocol import CHIPS, EQUATION_1, TABLE_1, UNSAMPLED
 from coldbelief.studies.paper.scales import LONGEST, Scale
-from coldbelief.studies.trials import Outcome, interval
 
 # Accuracies within this of each other count as the same.
 TOLERANCE = 0.03

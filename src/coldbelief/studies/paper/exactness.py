@@ -7,13 +7,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from coldbelief.inference.trials import Outcome
 from coldbelief.learning.batches import stream
 from coldbelief.learning.threads import reproducible_threads
 from coldbelief.models import RestrictedModel
 from coldbelief.models.base import bits_of
 from coldbelief.models.restricted import sum_out
 from coldbelief.studies.paper.protocol import EQUATION_1, UNSAMPLED, Protocol, Trial
-from coldbelief.studies.trials import Outcome
 
 _N_DRAWS = 8
 

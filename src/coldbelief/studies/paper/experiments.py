@@ -11,8 +11,10 @@ import numpy as np
 
 from coldbelief.data.mnist import read_mnist, reduce_to_6x6
 from coldbelief.estimators.dbn import DBNClassifier
+from coldbelief.inference.trials import Outcome, TrialRunner
 from coldbelief.learning.batches import stream
 from coldbelief.learning.checkpoint import Checkpoint
+from coldbelief.metrics.intervals import interval
 from coldbelief.studies.paper.exactness import Exactness
 from coldbelief.studies.paper.protocol import (
     CHIPS,
@@ -28,7 +30,6 @@ from coldbelief.studies.paper.protocol import (
 )
 from coldbelief.studies.paper.scales import Scale
 from coldbelief.studies.search import Axis, Settings, search
-from coldbelief.studies.trials import Outcome, TrialRunner, interval
 
 SEEDS = (0, 1, 2)
 POST = (0, 10, 50, 100, 200)
@@ -119,7 +120,7 @@ class Experiments:
             found = search(_POST_AXES if name == CONTROL else _POST_AXES + _PRE_AXES, trial, runner)
             tuned = trial(found.settings, 0)._replace(scored_on="test")
             tests = self._grid("Testing our table", {"test": tuned, "test_without_pretraining": tuned._replace(pre=0)})
-            table[name] = {**found._asdict(), **{key: interval(_scores(each)[:, 0]) for key, each in tests.items()}}
+            table[name] = {**found.to_json(), **{key: interval(_scores(each)[:, 0]) for key, each in tests.items()}}
         return table
 
     def defaults(self) -> list[float]:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from coldbelief.errors import DivergenceError
+from coldbelief.inference.trials import Outcome
 from coldbelief.learning.batches import derive_seed, stream
 from coldbelief.learning.checkpoint import Checkpoint
 from coldbelief.learning.dense import DenseNet
@@ -17,7 +18,6 @@ from coldbelief.learning.pretrain import Learner, Rule, pretrain
 from coldbelief.learning.threads import reproducible_threads
 from coldbelief.models import BinaryRBM, RestrictedModel
 from coldbelief.samplers import CD, Annealer, Exact, Sampler
-from coldbelief.studies.trials import Outcome
 
 N_HIDDEN, N_CLASSES = 36, 10
 EQUATION_1 = "equation 1"

@@ -1,0 +1,1 @@
+"""Reading tables, and working out what their columns mean."""

@@ -1,0 +1,135 @@
+"""Survival times and events, and the columns that may be other outcomes."""
+
+import re
+import shlex
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+from coldbelief.data.dataset import Columns
+from coldbelief.data.tables import columns
+from coldbelief.data.tables.features import as_list
+from coldbelief.data.tables.numbers import as_numbers, read_column
+from coldbelief.data.tables.reading import plain
+from coldbelief.errors import InputError
+from coldbelief.progress import log
+
+_STATES = {
+    **dict.fromkeys(["dead", "deceased", "died", "death", "event", "uncensored", "observed"], True),
+    **dict.fromkeys(["progressed", "progression", "recurred", "recurrence", "relapsed", "relapse"], True),
+    **dict.fromkeys(["alive", "living", "censored", "no event", "lost to follow-up"], False),
+}
+_ANSWERS = {
+    **dict.fromkeys(["1", "true", "t", "yes", "y"], True),
+    **dict.fromkeys(["0", "false", "f", "no", "n"], False),
+}
+_ASKS_THE_OPPOSITE = re.compile(r"(?<!un)censor|^(is)?cens$|cnsr|^(is|still)?(alive|living|survived|survivor)$")
+_OUTCOME_NAME = re.compile(
+    r"(?<![a-z])(os|pf[is]|df[is]|dss|[re]fs|ttp|dead|died|deaths?|alive|events?|time|days|months|outcome|follow.?up"
+    r"|vital|(surviv|recur|progress|relaps|censor)[a-z]*)(?![a-z])"
+)
+_CLINICAL_NAMES = ("age", "sex", "gender", "stage")
+
+
+def check_options(asked: Columns, has_covariates: bool) -> None:
+    if bool(asked.time) != bool(asked.event):
+        raise InputError("--time and --event go together: the length of follow-up, and whether it ended in the event.")
+    if asked.time and asked.label:
+        raise InputError("Give --label for a diagnosis, or --time and --event for a prognosis, but not both.")
+    if has_covariates and not asked.time:
+        raise InputError("Covariates are for survival models, so --time and --event are needed too.")
+    if asked.features == "none" and not has_covariates:
+        raise InputError("--features none leaves nothing to learn from without --covariates.")
+
+
+def read_times(source: Path, cells: pd.Series) -> pd.Series:
+    times = read_column(source, cells, " of days, months or years")
+    columns.refuse_rows(source, cells, times < 0, "is a negative time")
+    return times
+
+
+def read_events(source: Path, cells: pd.Series) -> pd.Series:
+    """True where the event was seen, and False where follow-up ended first."""
+    keys = columns.filled(source, cells).map(columns.spelling_key).str.replace(r"^(\d)[.,]0+$", r"\1", regex=True)
+    if set(keys) <= {"1", "2"}:
+        problem = "may be R's coding (1 censored, 2 dead) or a second kind of event; recode it as 0 censored, 1 event"
+        columns.refuse_rows(source, cells, keys == "2", problem)
+    if _ASKS_THE_OPPOSITE.search(plain(str(cells.name))):
+        problem = "under that name may mean censored or the event; give a column 'event', with 1 for the event"
+        columns.refuse_rows(source, cells, keys.isin(_ANSWERS), problem)
+    events = keys.map(_event)
+    columns.refuse_rows(source, cells, events.isna(), "is not 0 or 1, true or false, yes or no, or dead or alive")
+    return events.astype(bool)
+
+
+def _event(key: str) -> bool | None:
+    if coded := re.fullmatch(r"([01]) ?: ?(\D+)", key):  # as cBioPortal writes them
+        event = _ANSWERS[coded[1]]
+        return event if _STATES.get(coded[2], event) == event else None
+    return _ANSWERS.get(key, _STATES.get(key))
+
+
+def outcome_cautions(predictors: list[pd.DataFrame | None], rows: pd.DataFrame) -> list[str]:
+    """Warn of the predictors that may be other outcomes, and return the warning for the report."""
+    frames = [frame.apply(_as_codes) for frame in predictors if frame is not None and frame.size]
+    suspects = [name for frame in frames for name in _like_outcomes(frame, rows)]
+    if not suspects:
+        return []
+    caution = (
+        f"By name or by value, {columns.listed(suspects)} may be another outcome and not a predictor. "
+        "If so, these results are far too good."
+    )
+    log.warning(caution)
+    return [caution]
+
+
+def _as_codes(column: pd.Series) -> pd.Series:
+    """Categories as numbers, so that one such as dead or alive can be compared with the outcome."""
+    return (
+        column if column.dtype.kind == "f" else pd.Series(pd.factorize(column)[0], column.index).where(column.notna())
+    )
+
+
+def _like_outcomes(numbers: pd.DataFrame, rows: pd.DataFrame) -> list[str]:
+    """The columns that are named like an outcome, or follow this one more closely than any predictor does."""
+    ranks = numbers.rank()
+    with np.errstate(invalid="ignore", divide="ignore"):
+        centred = (ranks - ranks.mean()).fillna(0).to_numpy(float)
+        with_time, with_event = (
+            np.abs((outcome - outcome.mean()) @ centred) / (len(rows) * outcome.std() * centred.std(axis=0))
+            for outcome in (rows["time"].rank().to_numpy(), rows["event"].to_numpy(float))
+        )
+    beyond_chance = 4 / np.sqrt(len(rows))
+    follows = (with_time > max(0.7, beyond_chance)) | (with_event > max(0.7, beyond_chance))
+    follows |= (numbers.nunique() == 2).to_numpy() & (with_event > max(0.4, beyond_chance))
+    return [
+        name for name, close in zip(numbers, follows, strict=True) if close or _OUTCOME_NAME.search(name.casefold())
+    ]
+
+
+def suggest_command(source: Path, table: pd.DataFrame, free: list[str], rows: pd.DataFrame, asked: Columns) -> str:
+    """A command for a shell, with those of the ``free`` columns that look like measurements as its features."""
+    clinical = [name for name in free if plain(name) in _CLINICAL_NAMES]
+    numbers = pd.DataFrame({name: as_numbers(table[name]) for name in free if name not in clinical}, rows.index)
+    numbers = numbers.loc[:, [_is_numeric(table[name], numbers[name]) for name in numbers]]
+    numbers = numbers.drop(columns=_like_outcomes(numbers, rows))
+    # Whole numbers before and after the measurements are usually codes and counts.
+    measured = np.flatnonzero((numbers % 1 > 0).any())
+    features = list(numbers)[measured[0] : measured[-1] + 1] if len(measured) else list(numbers)
+    options = [
+        ("--time", asked.time),
+        ("--event", asked.event),
+        ("--group", asked.group),
+        *(("--where", condition) for condition in asked.where),
+        ("--split-by", asked.split_by),
+        ("--features", as_list(table, features) or "none"),
+        ("--covariates", asked.covariates or ",".join(clinical)),
+    ]
+    words = [word for option, value in options if value for word in (option, value)]
+    return shlex.join(["coldbelief", "crossval", str(source), *words, "--out", "prognosis"])
+
+
+def _is_numeric(cells: pd.Series, numbers: pd.Series) -> bool:
+    unread = numbers.isna().to_numpy()
+    return not unread.any() or (not unread.all() and bool(columns.gaps(cells[unread]).all()))

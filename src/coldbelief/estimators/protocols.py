@@ -1,0 +1,121 @@
+"""What the commands need of a trained model, and what it returns to them.
+
+``X`` is a data frame for a model of features, and `Cases` for a model of images or slides. Either form carries any
+covariates with it.
+"""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple, Protocol, Self, TypeAlias
+
+import numpy as np
+import pandas as pd
+
+from coldbelief.imaging.slide_reading import TileMap
+from coldbelief.needs import ImageFormat, Needs
+from coldbelief.sequences import Cases, SlideLike
+
+ModelInputs: TypeAlias = pd.DataFrame | Cases
+ROWS_AT_ONCE = 2048
+
+
+class PlainFeatures(NamedTuple):
+    """The simple features that a classifier's baseline learns from, a few rows at a time, and its ``name``."""
+
+    name: str
+    chunks: Iterator[np.ndarray]
+
+
+class Forecast(NamedTuple):
+    """A prognosis for each case, with NaN where it has no tissue. ``survival`` has shape (cases, times)."""
+
+    status: np.ndarray
+    risk: np.ndarray
+    feature_risk: np.ndarray
+    survival: np.ndarray
+
+
+class Regressors(NamedTuple):
+    """What a linear Cox model sees of the cases that are ``usable``.
+
+    Those are the ``ranks`` of their features, and the ``design`` of their covariates with a ``penalty`` a column.
+    """
+
+    usable: np.ndarray
+    ranks: np.ndarray
+    design: np.ndarray
+    penalty: np.ndarray
+
+
+class Predictor(Protocol):
+    """Any model that the commands can train and use."""
+
+    @property
+    def task(self) -> str:
+        """The name of the module in `coldbelief.tasks` that it serves."""
+
+    @property
+    def needs_(self) -> Needs: ...
+
+    @property
+    def pretraining_(self) -> list[dict[str, Any]]: ...
+
+    def fit(self, X: Any, y: Any, groups: Any = None, **options: Any) -> Self: ...
+
+    def set_params(self, **settings: Any) -> Self: ...
+
+    def save(self, path: str | Path) -> None: ...
+
+    def digest(self) -> str:
+        """Hash everything that the model's answers depend on."""
+
+
+class Classifier(Predictor, Protocol):
+    @property
+    def classes_(self) -> np.ndarray: ...
+
+    @property
+    def background_(self) -> Any:
+        """The class that means that nothing was found, or None."""
+
+    @property
+    def threshold_(self) -> float | None:
+        """The probability from which the positive class is called. With None, the likeliest class is."""
+
+    def assess(self, X: ModelInputs) -> tuple[np.ndarray, np.ndarray]:
+        """Return each case's probabilities and its status."""
+
+    def call(self, probabilities: np.ndarray) -> np.ndarray:
+        """Choose a class for each row of probabilities."""
+
+    def plain_features(self, X: ModelInputs) -> PlainFeatures | None:
+        """Describe the cases for the baseline. A model of single images has no such features for slides."""
+
+
+class SurvivalModel(Predictor, Protocol):
+    @property
+    def times_(self) -> np.ndarray:
+        """The times of the events in the training data."""
+
+    @property
+    def risk_cut_(self) -> float: ...
+
+    @property
+    def feature_spread_(self) -> float: ...
+
+    def forecast(self, X: ModelInputs, times: Sequence[float]) -> Forecast: ...
+
+    def regressors(self, X: ModelInputs) -> Regressors: ...
+
+    def unknown_levels(self, covariates: pd.DataFrame) -> dict[str, list[str]]:
+        """List, by column, the categories that count as gaps because training saw few or none of them."""
+
+    def score(self, X: ModelInputs, y: Any) -> float: ...
+
+
+class ImageModel(Predictor, Protocol):
+    """A predictor whose ``needs_`` have an image format."""
+
+    image_format_: ImageFormat
+
+    def map_tiles(self, slide: SlideLike) -> TileMap: ...

@@ -1,0 +1,456 @@
+"""The model of slides, of patients' sets of images, and of any images through a pretrained encoder."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, replace
+from numbers import Integral, Real
+from pathlib import Path
+from typing import Any, ClassVar, NamedTuple, Self
+
+import numpy as np
+import pandas as pd
+from sklearn.base import clone, is_classifier
+from sklearn.metrics import accuracy_score
+from sklearn.utils import get_tags
+from sklearn.utils.metaestimators import available_if
+from sklearn.utils.validation import check_is_fitted
+
+from coldbelief.errors import InputError
+from coldbelief.estimators.constraints import Interval, StrOptions
+from coldbelief.estimators.conv_stack import MAX_FILTERS, N_FILTERS, layer_shapes, pretrain_stack
+from coldbelief.estimators.dbn import DBNClassifier
+from coldbelief.estimators.dbn_survival import DBNSurvival
+from coldbelief.estimators.dense_stack import DenseStack
+from coldbelief.estimators.protocols import Forecast, PlainFeatures, Regressors
+from coldbelief.estimators.stack import Stack, check_sizes
+from coldbelief.imaging.convnet import TextureNet
+from coldbelief.imaging.crop_task import Viewer
+from coldbelief.imaging.encoders import load_encoder
+from coldbelief.imaging.familiarity import Familiarity
+from coldbelief.imaging.formatting import format_image, read_formatted, survey_format
+from coldbelief.imaging.slide_reading import TileMap, judge_tiles, open_tiles, overall, statuses, tile_statuses
+from coldbelief.imaging.store import digests_of, is_stained, stored
+from coldbelief.imaging.tile_cache import read_entry
+from coldbelief.imaging.tile_features import EncoderSource, Extractor, FilterSource, StoredBags, TileReader
+from coldbelief.labels import background_class
+from coldbelief.learning.bags import Bags, sample_of
+from coldbelief.learning.batches import stream
+from coldbelief.learning.checkpoint import Tensors, nest, unnest
+from coldbelief.learning.threads import reproducible_threads
+from coldbelief.needs import ImageFormat, Needs
+from coldbelief.progress import track
+from coldbelief.sequences import Cases, Images, SlideLike
+from coldbelief.status import OK
+
+TILE_MICRONS, _TILE_PIXELS = 128.0, 128
+_SAMPLED_PARTS, _SAMPLED_IMAGES = 64, 512
+_CHECKED_TILES = 512
+
+
+class Prepared(NamedTuple):
+    """``inputs`` is what the head takes, for the cases that have any ``tissue``."""
+
+    inputs: np.ndarray | Bags
+    tissue: np.ndarray
+    status: np.ndarray
+
+
+def _classifies(model: "TileDBN") -> bool:
+    return is_classifier(model.head)
+
+
+def _forecasts(model: "TileDBN") -> bool:
+    return not _classifies(model)
+
+
+class TileDBN(Stack):
+    """Features of every tile, pooled by attention and fed to a dense deep belief network.
+
+    ``X`` is a sequence of cases. A case is a `Slide`, an image, or a list of either that share one label, such as
+    a patient's. Features are cached on disk by content and model. It is a classifier or a survival estimator,
+    as its head is.
+
+    Parameters
+    ----------
+    head : DBNClassifier or DBNSurvival
+    encoder : str, optional
+        A Hugging Face model's name, or a folder. Without it, the features are statistics of convolutional RBMs
+        that are pre-trained on the training tiles.
+    n_filters, sampler, pretrain_updates
+        Of those RBMs, as for `ConvDBNClassifier`.
+    tile_microns : float
+        The width of a slide's tiles.
+    image_size : int, optional
+        A tile's or an image's side in pixels. An encoder has its own. Otherwise it is 128 for tiles.
+    stain, mpp
+        As for `ConvDBNClassifier`. A slide's stains are normalised as a whole.
+    random_state : int, RandomState or None
+
+    Attributes
+    ----------
+    head_ : DBNClassifier or DBNSurvival
+    image_format_ : ImageFormat
+    pretraining_ : list of dict
+        The convolutional layers, if any, and then the head's.
+    """
+
+    _parameter_constraints: ClassVar[dict[str, Any]] = {
+        "head": [DenseStack],
+        "encoder": [str, Path, None],
+        "n_filters": ["array-like"],
+        "sampler": Stack._parameter_constraints["sampler"],
+        "pretrain_updates": [Interval(Integral, 1, None, closed="left")],
+        "tile_microns": [Interval(Real, 1, 10_000, closed="both")],
+        "image_size": [Interval(Integral, 1, 2048, closed="both"), None],
+        "stain": ["boolean", StrOptions({"auto"})],
+        "mpp": [Interval(Real, 0, None, closed="neither"), None],
+        "random_state": ["random_state"],
+    }
+
+    _LATER_SETTINGS = ("head",)
+    _extractor: Extractor
+
+    def __init__(
+        self,
+        head: DBNClassifier | DBNSurvival,
+        *,
+        encoder: str | Path | None = None,
+        n_filters: Sequence[int] = N_FILTERS,
+        sampler: Any = None,
+        pretrain_updates: int = 100,
+        tile_microns: float = TILE_MICRONS,
+        image_size: int | None = None,
+        stain: bool | str = "auto",
+        mpp: float | None = None,
+        random_state: Any = None,
+    ) -> None:
+        self.head = head
+        self.encoder = encoder
+        self.n_filters = n_filters
+        self.sampler = sampler
+        self.pretrain_updates = pretrain_updates
+        self.tile_microns = tile_microns
+        self.image_size = image_size
+        self.stain = stain
+        self.mpp = mpp
+        self.random_state = random_state
+
+    def fit(
+        self,
+        X: Any,
+        y: Any,
+        groups: Any = None,
+        *,
+        covariates: Any = None,
+        X_val: Any = None,
+        y_val: Any = None,
+        X_unlabelled: Any = None,
+        positive: Any = None,
+        checkpoint: str | Path | None = None,
+    ) -> Self:
+        """``covariates`` is a data frame with a row for each case, for a survival head that names its columns.
+
+        ``positive`` and ``X_unlabelled`` are as for `ConvDBNClassifier`, and the rest as for the head's ``fit``.
+        """
+        self._check_settings()
+        self._forget()
+        cases = Cases.of(X, covariates)
+        if not len(cases):
+            raise InputError("There are no cases to train on.")
+        unlabelled = Cases.of(X_unlabelled)
+        seed, _ = self._seed_and_checkpoint(checkpoint)
+        head = clone(self.head)
+        head.set_params(random_state=seed if head.random_state is None else head.random_state)
+        with reproducible_threads():
+            self._fit_extractor(cases, unlabelled, seed, Path(checkpoint, "filters") if checkpoint else None)
+
+        inputs = self._training_inputs(cases)
+        held = None if X_val is None else self._training_inputs(Cases.of(X_val))
+        options: dict[str, Any] = {"checkpoint": checkpoint and Path(checkpoint, "head")}
+        if _classifies(self):
+            self.background_ = background_class(np.unique(y).tolist(), positive)
+            options |= {"X_val": held, "y_val": y_val, "background": self.background_ if self.takes_bags_ else None}
+            if len(unlabelled):
+                options["X_unlabelled"] = self._training_inputs(unlabelled)
+        head.fit(inputs, y, groups, **options)
+        self._fit_familiarity(inputs, held, groups)
+        self.head_ = head
+        return self
+
+    def prepare(self, X: Any, covariates: Any = None) -> Prepared:
+        """Return the head's inputs, for its other methods, and each case's status as in `ConvDBNClassifier.assess`."""
+        check_is_fitted(self)
+        cases = Cases.of(X, covariates)
+        entries = self._extractor.entries(cases)
+        status = np.empty(len(entries), "U10")
+        tissue = np.zeros(len(entries), bool)
+        with reproducible_threads():
+            for case, records in enumerate(map(read_entry, entries)):
+                sample = records[:: len(records) // _CHECKED_TILES + 1]
+                status[case] = overall(self._statuses(sample))
+                tissue[case] = len(records) > 0
+        kept = [entry for entry, has_any in zip(entries, tissue, strict=True) if has_any]
+        inputs = self._inputs(kept, None if cases.covariates is None else cases.covariates[tissue])
+        return Prepared(inputs, tissue, status)
+
+    def predict(self, X: Any, covariates: Any = None) -> np.ndarray:
+        """Return classes or risks. A case without tissue is refused; `assess` and `prepare` report it instead."""
+        if _classifies(self):
+            probabilities = self.predict_proba(X)
+            _require_tissue(~np.isnan(probabilities[:, 0]))
+            return self.call(probabilities)
+        inputs, tissue, _ = self.prepare(X, covariates)
+        _require_tissue(tissue)
+        return self.head_.predict(inputs)
+
+    def score(self, X: Any, y: Any, covariates: Any = None) -> float:
+        """Return the accuracy of a classifier, or the C-index of a survival model."""
+        if _classifies(self):
+            return float(accuracy_score(y, self.predict(X)))
+        inputs, tissue, _ = self.prepare(X, covariates)
+        _require_tissue(tissue)
+        return self.head_.score(inputs, y)
+
+    def map_tiles(self, slide: SlideLike) -> TileMap:
+        """Score each tile of a slide."""
+        check_is_fitted(self)
+        records = read_entry(self._extractor.slide_entry(slide))
+        if not len(records):
+            n_outputs = len(self.classes_) if _classifies(self) else 1
+            return TileMap(np.empty((0, 2), int), np.empty(0, str), np.empty((0, n_outputs)))
+        # Attention weighs every tile, so none is set aside.
+        status = np.full(len(records), OK) if self.takes_bags_ else self._statuses(records)
+        return TileMap(records["corners"], status, self.head_.tile_evidence(records["features"]))
+
+    @available_if(_classifies)
+    def assess(self, X: Any) -> tuple[np.ndarray, np.ndarray]:
+        """Return the probabilities and each case's status, as `ConvDBNClassifier.assess` does."""
+        check_is_fitted(self)
+        cases = Cases.of(X)
+        if cases.slides and not self.takes_bags_:
+            return judge_tiles(cases, self.map_tiles, self.classes_, self.background_)
+        inputs, tissue, status = self.prepare(cases)
+        probabilities = np.full((len(status), len(self.classes_)), np.nan)
+        if tissue.any():
+            probabilities[tissue] = self.head_.predict_proba(inputs)
+        return probabilities, status
+
+    @available_if(_classifies)
+    def predict_proba(self, X: Any) -> np.ndarray:
+        return self.assess(X)[0]
+
+    @available_if(_classifies)
+    def call(self, probabilities: np.ndarray) -> np.ndarray:
+        """Choose the class that `predict` gives for each row of probabilities."""
+        return self.head_.call(probabilities)
+
+    @available_if(_classifies)
+    def plain_features(self, X: Any) -> PlainFeatures | None:
+        """Describe each case by its mean embedding, for the baseline."""
+        cases = Cases.of(X)
+        if cases.slides and not self.takes_bags_:
+            return None
+        inputs, tissue, _ = self.prepare(cases)
+        features = np.full((len(cases), self.n_embedding_), np.nan, np.float32)
+        if tissue.any():
+            means = inputs.means() if isinstance(inputs, Bags) else inputs
+            features[tissue] = means[:, : self.n_embedding_]
+        return PlainFeatures("mean_tile" if self.takes_bags_ else "linear_probe", iter([features]))
+
+    @available_if(_forecasts)
+    def forecast(self, X: Any, times: Sequence[float], covariates: Any = None) -> Forecast:
+        """Return each case's status, risks and chances of survival, with NaN for a case without tissue."""
+        inputs, tissue, status = self.prepare(X, covariates)
+        risk, feature_risk = np.full((2, len(status)), np.nan)
+        survival = np.full((len(status), len(times)), np.nan)
+        if tissue.any():
+            _, risk[tissue], feature_risk[tissue], survival[tissue] = self.head_.forecast(inputs, times)
+        return Forecast(status, risk, feature_risk, survival)
+
+    @available_if(_forecasts)
+    def regressors(self, X: Any) -> Regressors:
+        """Return the mean features and the covariates as the head's linear parts see them."""
+        inputs, tissue, _ = self.prepare(X)
+        return self.head_.regressors(inputs)._replace(usable=tissue)
+
+    @available_if(_forecasts)
+    def unknown_levels(self, covariates: pd.DataFrame) -> dict[str, list[str]]:
+        return self.head_.unknown_levels(covariates)
+
+    @property
+    def task(self) -> str:
+        return self.head.task
+
+    @property
+    def needs_(self) -> Needs:
+        covariates = self.head_.needs_.covariates
+        return Needs(covariates=covariates, image_format=self.image_format_, pools_images=self.takes_bags_)
+
+    @property
+    def classes_(self) -> np.ndarray:
+        return self.head_.classes_
+
+    @property
+    def threshold_(self) -> float | None:
+        return self.head_.threshold_
+
+    @property
+    def times_(self) -> np.ndarray:
+        return self.head_.times_
+
+    @property
+    def risk_cut_(self) -> float:
+        return self.head_.risk_cut_
+
+    @property
+    def feature_spread_(self) -> float:
+        return self.head_.feature_spread_
+
+    @property
+    def takes_bags_(self) -> bool:
+        return self._extractor.reader.by_slide
+
+    @property
+    def n_embedding_(self) -> int:
+        """How many of the features are an encoder's usual embedding; without an encoder, all of them."""
+        return self._extractor.source.n_embedding
+
+    @property
+    def image_format_(self) -> ImageFormat:
+        return self._extractor.reader.format
+
+    @image_format_.setter
+    def image_format_(self, image_format: ImageFormat) -> None:
+        self._extractor = replace(self._extractor, reader=replace(self._extractor.reader, format=image_format))
+
+    @property
+    def pretraining_(self) -> list[dict[str, Any]]:  # type: ignore[override]
+        return [*self._filter_records, *self.head_.pretraining_]
+
+    def __sklearn_is_fitted__(self) -> bool:
+        return hasattr(self, "head_")
+
+    def __sklearn_tags__(self) -> Any:
+        tags, head_tags = super().__sklearn_tags__(), get_tags(self.head)
+        tags.estimator_type, tags.classifier_tags = head_tags.estimator_type, head_tags.classifier_tags
+        tags.target_tags.required = True
+        tags.input_tags.two_d_array, tags.input_tags.three_d_array = False, True
+        return tags
+
+    def format_for(self, X: Any) -> ImageFormat:
+        """Return the format that training on these cases would bring their tiles or images to."""
+        cases = Cases.of(X)
+        size = load_encoder(self._encoder_name).size if self.encoder else self.image_size
+        if cases.slides:
+            return ImageFormat(size or _TILE_PIXELS, 3, microns=float(self.tile_microns))
+        found = cases.images.format
+        if found is None or size not in (None, found.size):
+            firsts = [cases.positions(case)[0] for case in range(len(cases))]
+            found = survey_format(cases.images.subset(firsts), size, self.mpp)
+        return replace(found, channels=3) if self.encoder else found
+
+    @property
+    def _encoder_name(self) -> str:
+        folder = Path(str(self.encoder))
+        return str(folder.resolve() if folder.is_dir() else self.encoder)
+
+    def _fit_extractor(self, cases: Cases, unlabelled: Cases, seed: int, checkpoint: Path | None) -> None:
+        """Decide how tiles are read, and load the encoder or pre-train the filters that describe them."""
+        image_format = self.format_for(cases)
+        samples = [*self._sample(cases, image_format, seed), *self._sample(unlabelled, image_format, seed)]
+        sampled = Images.of([image for sample in samples for image in sample])
+        sampled = stored(sampled, ImageFormat(image_format.size, image_format.channels))
+        takes_bags = _forecasts(self) or bool(cases.slides) or cases.members is not None
+        reader = TileReader(image_format, is_stained(sampled, self.stain), takes_bags)
+        if self.encoder:
+            encoder = load_encoder(self._encoder_name)
+            source = EncoderSource(self._encoder_name, encoder.digest, encoder.n_features, encoder.n_embedding)
+            self._extractor, self._filter_records = Extractor(reader, source), []
+            return
+
+        check_sizes("n_filters", self.n_filters, MAX_FILTERS)
+        network = TextureNet(image_format, self.n_filters, 1)
+        normalised = []
+        for sample in samples:
+            palette = reader.palette(sample) if len(sample) > 1 else None
+            normalised += [reader.colours(image, palette) for image in sample]
+        _, folder = self._seed_and_checkpoint(checkpoint, digests_of(sampled))
+        with self._layer_samplers("auto", layer_shapes(network), self.pretrain_updates) as samplers:
+            viewer = Viewer(network, turns=True, restains=False)
+            stack = pretrain_stack(viewer, [Images.of(normalised)], samplers, self.pretrain_updates, seed, folder)
+        self._extractor, self._filter_records = Extractor(reader, FilterSource(network)), stack.records
+
+    def _sample(self, cases: Cases, image_format: ImageFormat, seed: int) -> Iterator[list[np.ndarray]]:
+        """For some of the cases, yield a few formatted tiles of one slide, or a list of one image."""
+        rng = stream(seed, "sample")
+        n_cases = _SAMPLED_PARTS if cases.slides or self.encoder else _SAMPLED_IMAGES
+        chosen = rng.permutation(len(cases))[:n_cases].tolist()
+        for case in track("Sampling tissue", chosen, len(chosen)):
+            positions = cases.positions(case)
+            position = positions[int(rng.integers(len(positions)))]
+            if not cases.slides:
+                yield [read_formatted(cases.images, position, image_format)]
+                continue
+            tiles = open_tiles(cases.slides[position], image_format)
+            places = rng.permutation(len(tiles))[: 1 if self.encoder else _SAMPLED_IMAGES // len(chosen)]
+            if len(places):
+                yield [format_image(tiles[place], image_format, case) for place in places.tolist()]
+
+    def _fit_familiarity(self, inputs: np.ndarray | Bags, held: np.ndarray | Bags | None, groups: Any) -> None:
+        """Without validation cases, every fifth group is set apart to choose the limit on."""
+        if held is None:
+            apart = self._group_codes(np.arange(len(inputs)) if groups is None else groups) % 5 == 4
+            inputs, held = inputs[~apart], inputs[apart]
+        self.familiarity_ = Familiarity(self._extractor.source.n_features)
+        with reproducible_threads():
+            self.familiarity_.fit(sample_of(inputs), sample_of(held) if len(held) else np.empty(0))
+
+    def _training_inputs(self, cases: Cases) -> np.ndarray | Bags:
+        entries = self._extractor.entries(cases)
+        _require_tissue(np.array([len(read_entry(entry)) > 0 for entry in entries]))
+        return self._inputs(entries, cases.covariates)
+
+    def _inputs(self, entries: list[Path], covariates: pd.DataFrame | None) -> np.ndarray | Bags:
+        bags = StoredBags(entries)
+        if self.takes_bags_:
+            return Bags(bags, covariates)
+        rows = [bags[case].mean(axis=0, dtype=np.float32) for case in range(len(bags))]
+        return np.reshape(rows, (-1, self._extractor.source.n_features))
+
+    def _statuses(self, records: np.ndarray) -> np.ndarray:
+        judge = tile_statuses if len(records) > 1 else statuses
+        return judge(self.familiarity_(records["features"]), records["content"])
+
+    def _export(self) -> tuple[Tensors, dict[str, Any]]:
+        head_tensors, head = self.head_._describe()
+        source = self._extractor.source
+        filters = source.network.state_dict() if isinstance(source, FilterSource) else {}
+        return nest(head=head_tensors, filters=filters, familiarity=self.familiarity_.state_dict()), {
+            "head": head,
+            "reader": asdict(self._extractor.reader),
+            "encoder": asdict(source) if isinstance(source, EncoderSource) else None,
+            "pretraining": self._filter_records,
+            "background": getattr(self, "background_", None),
+        }
+
+    def _settings(self) -> dict[str, Any]:
+        head = {"estimator": type(self.head).__name__, "settings": self.head._settings()}
+        return super()._settings() | {"head": head, "encoder": self.encoder and str(self.encoder)}
+
+    def _restore(self, tensors: Tensors, fitted: dict[str, Any]) -> None:
+        reader = TileReader(**fitted["reader"] | {"format": ImageFormat(**fitted["reader"]["format"])})
+        if fitted["encoder"]:
+            self._extractor = Extractor(reader, EncoderSource(**fitted["encoder"]))
+        else:
+            check_sizes("n_filters", self.n_filters, MAX_FILTERS)
+            network = TextureNet(reader.format, self.n_filters, 1)
+            network.load_state_dict(unnest(tensors, "filters"))
+            self._extractor = Extractor(reader, FilterSource(network))
+        self.familiarity_ = Familiarity(len(tensors["familiarity/mean"]))
+        self.familiarity_.load_state_dict(unnest(tensors, "familiarity"))
+        self.background_, self._filter_records = fitted["background"], fitted["pretraining"]
+        self.head_ = clone(self.head)._revive(unnest(tensors, "head"), fitted["head"])
+
+
+def _require_tissue(has_any: np.ndarray) -> None:
+    if not has_any.all():
+        raise InputError(f"No tissue was found in case {has_any.argmin()}.")

@@ -1,0 +1,106 @@
+"""Statistics of whole images, and the last stage of the image classifier: a ridge regression on them.
+
+Fine-tuning sees crops and the top layer's mean. Texture also shows in how every layer's filters vary and
+co-vary across the whole image, so those statistics get a linear model of their own, beside the head.
+"""
+
+from collections.abc import Sequence
+from functools import cache
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+MAX_ROWS = 4096
+_RIDGE = 0.2
+_COVARIANCE_LAYERS = 3
+_COVARIANCE_FILTERS = 64
+_COVARIANCE_FLOOR = 3e-4
+_COLOUR_BINS, _GREY_BINS = 8, 64
+
+
+def colour_histogram(floats: np.ndarray, low: float, high: float) -> np.ndarray:
+    """Return the square roots of the pixels' shares in 8x8x8 colour bins or 64 grey ones, from ``low`` to ``high``."""
+    channels = floats.shape[2]
+    n_bins = _COLOUR_BINS if channels == 3 else _GREY_BINS
+    levels = ((floats - np.float32(low)) * np.float32(n_bins / (high - low))).clip(0, n_bins - 1).astype(np.uint16)
+    bins = levels[..., 0]
+    for channel in range(1, channels):
+        bins = bins * n_bins + levels[..., channel]
+    return np.sqrt(np.bincount(bins.ravel(), minlength=n_bins**channels) / bins.size).astype(np.float32)
+
+
+def texture_statistics(maps: Sequence[Tensor], n_paired: int) -> list[Tensor]:
+    """Summarise feature maps as blocks of shape (images, statistics), on the CPU.
+
+    The first holds every filter's mean and spread. The others are the matrix logarithms of the first ``n_paired``
+    layers' covariances, under which those compare by plain distance (Arsigny et al., 2006).
+    """
+    moments, logarithms = [], []
+    for depth, layer_maps in enumerate(maps):
+        responses = layer_maps.permute(0, 2, 3, 1).flatten(1, 2)
+        mean = responses.mean(1, keepdim=True)
+        centred = responses - mean
+        if depth < n_paired:
+            products = centred.mT @ centred / centred.shape[1]
+            variance = products.diagonal(dim1=1, dim2=2)
+            logarithms.append(_logarithm(products[:, :_COVARIANCE_FILTERS, :_COVARIANCE_FILTERS].cpu()))
+        else:
+            variance = centred.square().mean(1)
+        moments += [mean[:, 0], variance.sqrt()]
+    return [torch.cat(moments, dim=1).cpu(), *logarithms]
+
+
+def texture_sizes(n_filters: Sequence[int], n_paired: int) -> list[int]:
+    return [2 * sum(n_filters), *(len(_triangle(min(width, _COVARIANCE_FILTERS))) for width in n_filters[:n_paired])]
+
+
+class Readout(nn.Module):
+    weights: Tensor
+    bias: Tensor
+
+    def __init__(self, channels: int, n_filters: Sequence[int], n_outputs: int) -> None:
+        super().__init__()
+        self._blocks = [*texture_sizes(n_filters, _COVARIANCE_LAYERS), _COLOUR_BINS**3 if channels == 3 else _GREY_BINS]
+        self.register_buffer("weights", torch.zeros(n_outputs, sum(self._blocks)))
+        self.register_buffer("bias", torch.zeros(n_outputs))
+
+    @staticmethod
+    def describe(maps: Sequence[Tensor], floats: np.ndarray, levels: Sequence[float]) -> Tensor:
+        """Return a row for each image, with its `texture_statistics` and then its histogram."""
+        histograms = torch.from_numpy(np.stack([colour_histogram(image, *levels) for image in floats]))
+        return torch.cat([*texture_statistics(maps, _COVARIANCE_LAYERS), histograms], dim=1)
+
+    def fit(self, statistics: Tensor, targets: Tensor) -> None:
+        """Fit by least squares to targets of shape (rows, outputs), with each block of statistics weighted equally."""
+        mean = statistics.mean(0)
+        centred = statistics - mean
+        spreads = centred.square().mean(0).sqrt().split(self._blocks)
+        scales = []
+        for block, spread in enumerate(spreads):
+            # Moments and bins each have their own units; the entries of one matrix logarithm share theirs.
+            scale = 1 / (spread + 1e-3) if block in (0, len(spreads) - 1) else torch.ones_like(spread)
+            scales.append(scale / ((spread * scale).norm() * len(spreads) ** 0.5).clamp(min=1e-3))
+        scale = torch.cat(scales)
+        centred *= scale
+        gram = (centred @ centred.T).double()
+        gram.diagonal().add_(_RIDGE)
+        duals = torch.cholesky_solve((targets - targets.mean(0)).double(), torch.linalg.cholesky(gram))
+        self.weights.copy_((duals.float().T @ centred) * scale)
+        self.bias.copy_(targets.mean(0) - self.weights @ mean)
+
+    def forward(self, statistics: Tensor) -> Tensor:
+        return statistics.double() @ self.weights.double().T + self.bias
+
+
+@cache
+def _triangle(width: int) -> Tensor:
+    rows, columns = torch.triu_indices(width, width)
+    return rows * width + columns
+
+
+def _logarithm(covariances: Tensor) -> Tensor:
+    variances, axes = torch.linalg.eigh(covariances.double())
+    logarithms = (axes * (variances.clamp(min=0) + _COVARIANCE_FLOOR).log()[:, None]) @ axes.mT
+    logarithms.diagonal(dim1=1, dim2=2).mul_(0.5**0.5)  # every other entry stands for two
+    return logarithms.flatten(1)[:, _triangle(covariances.shape[1])].float()

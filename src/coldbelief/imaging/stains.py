@@ -1,0 +1,110 @@
+"""Other laboratories' stains: imitated in training, and evened out in every image that a model sees.
+
+Images are floats from 0 to 1, with three channels last.
+"""
+
+from collections.abc import Iterable
+from typing import NamedTuple, Self
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+# The optical densities of haematoxylin, eosin and a third stain (Ruifrok and Johnston, 2001).
+_STAINS = np.array([[0.65, 0.70, 0.29], [0.07, 0.99, 0.11], [0.27, 0.57, 0.78]])
+_UNMIX = np.linalg.inv(_STAINS)
+_AMOUNT, _HUE, _LIGHT = 0.4, 0.1, 0.1
+# A Mahalanobis distance in six dimensions; nine training images in ten are within 3.5.
+_FOREIGN = 4.0
+_LEVEL = 1 / 255
+_LEAST_DEVIATION = 2 * _LEVEL
+
+
+class Palette(NamedTuple):
+    """The mean and the spread of red, green and blue in some tissue."""
+
+    mean: np.ndarray
+    spread: np.ndarray
+
+    @classmethod
+    def of(cls, floats: np.ndarray) -> Self:
+        pixels = np.ascontiguousarray(floats.reshape(-1, 3).T)
+        deviations = np.abs(pixels - (mean := pixels.mean(axis=1))[:, None])
+        # By the mean deviation, which a speck of dust does not raise.
+        has_contrast = deviations.mean(axis=1).max() >= _LEAST_DEVIATION
+        return cls(mean, np.sqrt(np.square(deviations).mean(axis=1)) * has_contrast)
+
+    @classmethod
+    def of_tiles(cls, tiles: np.ndarray) -> Self:
+        """Take the median over tiles, which ink, folds and glass in a few of them do not move."""
+        return cls(*np.median([cls.of(tile) for tile in tiles], axis=0))
+
+    @property
+    def is_degenerate(self) -> bool:
+        """Glass, or one flat colour: stretching it would make noise look like tissue."""
+        return not self.spread.any()
+
+    def convert(self, floats: np.ndarray, target: "Palette") -> np.ndarray:
+        """Recolour an image of this palette to the target's (Reinhard et al., 2001), unless it is degenerate."""
+        if self.is_degenerate:
+            return floats
+        gain = target.spread / (self.spread + 2 * _LEVEL)
+        # Whole rows at a time: broadcasting over three channels would not vectorise.
+        gains, shifts = (np.tile(np.float32(each), floats.shape[1]) for each in (gain, target.mean - gain * self.mean))
+        rows = floats.reshape(len(floats), -1) * gains
+        rows += shifts
+        return rows.clip(0, 1, out=rows).reshape(floats.shape)
+
+
+# No stain looks like the first, so a network can tell such views from raw ones. Pretrained models expect the second.
+NEUTRAL = Palette(np.full(3, 150 * _LEVEL), np.full(3, 40 * _LEVEL))
+TYPICAL = Palette(np.array([185, 135, 195]) * _LEVEL, np.array([35, 45, 28]) * _LEVEL)
+
+
+class KnownPalettes(nn.Module):
+    """Gives 1 to an image whose palette is like those of the training images, and 0 to another laboratory's."""
+
+    centre: Tensor
+    whitening: Tensor
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.register_buffer("centre", torch.zeros(6))
+        self.register_buffer("whitening", torch.zeros(6, 6))
+
+    def fit(self, images: Iterable[np.ndarray]) -> None:
+        points = self._points(images).double()
+        covariance = points.T.cov(correction=0) + 1e-6 * torch.eye(6)
+        self.centre.copy_(points.mean(0))
+        self.whitening.copy_(torch.linalg.cholesky(covariance.inverse()))
+
+    def forward(self, images: Iterable[np.ndarray]) -> Tensor:
+        return (_FOREIGN - ((self._points(images) - self.centre) @ self.whitening).norm(dim=1)).clamp(0, 1)
+
+    @staticmethod
+    def _points(images: Iterable[np.ndarray]) -> Tensor:
+        palettes = (Palette.of(image[::2, ::2]) for image in images)
+        return torch.tensor(np.array([np.r_[mean, np.log(spread + _LEVEL)] for mean, spread in palettes])).float()
+
+
+def normalise(floats: np.ndarray) -> np.ndarray:
+    return Palette.of(floats[::2, ::2]).convert(floats, NEUTRAL)
+
+
+def restain(views: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """Give each of a stack of images its own amounts and hues of the stains, and its own light."""
+    n_views = len(views)
+    stains = np.exp(rng.uniform(-_AMOUNT, _AMOUNT, (n_views, 3, 1))) * (_STAINS + rng.normal(0, _HUE, (n_views, 3, 3)))
+    light = rng.uniform(-_LIGHT, _LIGHT, (n_views, 1, 3))
+    logs = torch.from_numpy(views).clamp(min=0).add_(_LEVEL).log_().flatten(1, -2)
+    changed = torch.baddbmm(torch.tensor(light).float(), logs, torch.tensor(_UNMIX @ stains).float())
+    return changed.exp_().sub_(_LEVEL).clamp_(0, 1).view(views.shape).numpy()
+
+
+def vary_stains(views: np.ndarray, samples: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """Restain training views, and then normalise half of them. ``samples`` are rows of their images' pixels."""
+    both = restain(np.concatenate([views, samples], axis=1), rng)
+    views, samples = np.split(both, [views.shape[1]], axis=1)
+    for index in np.flatnonzero(rng.random(len(views)) < 0.5):
+        views[index] = Palette.of(samples[index]).convert(views[index], NEUTRAL)
+    return np.ascontiguousarray(views)

@@ -1,0 +1,118 @@
+"""Scoring images by their texture, with three ways to treat their colours."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from coldbelief.imaging.convnet import TextureNet
+from coldbelief.imaging.formatting import as_floats
+from coldbelief.imaging.readout import Readout, colour_histogram, texture_sizes
+from coldbelief.imaging.scorers import ImageScorer
+from coldbelief.imaging.stains import KnownPalettes
+from coldbelief.needs import ImageFormat
+from coldbelief.progress import log
+from coldbelief.sequences import Images
+
+# Before calibration, the head's logits count half, and the readout's least-squares scores are stretched.
+_USUAL_BLEND = np.array([0.5, 6.0])
+_SECOND_LOOK_WEIGHT = 0.3
+# Raw colours are tried alone only if the validation loss is more than this many nats.
+_POOR_LOSS = 0.2
+
+
+class TextureScorer(ImageScorer):
+    """Blends the network's head with a readout of the whole image's statistics."""
+
+    kind = "texture"
+    network: TextureNet
+
+    def __init__(self, image_format: ImageFormat, n_filters: Sequence[int], n_classes: int, stained: bool) -> None:
+        super().__init__(image_format, stained, _USUAL_BLEND, texture_sizes(n_filters, n_paired=1))
+        self.n_filters = n_filters
+        self.network = TextureNet(image_format, n_filters, n_classes)
+        self.readout = Readout(image_format.channels, n_filters, n_classes)
+
+    @torch.no_grad()
+    def describe(self, images: np.ndarray) -> tuple[Tensor, Tensor]:
+        maps = self.network.feature_maps(images)
+        return self.network.head(maps[-1]).cpu(), Readout.describe(maps, images, self.network.levels.tolist())
+
+    def plain_features(self, pixels: np.ndarray) -> np.ndarray:
+        return colour_histogram(pixels, *self.network.levels.tolist())
+
+    @property
+    def baseline_name(self) -> str:
+        return "colour_histogram" if self.format.channels == 3 else "grey_histogram"
+
+    def _fit_readouts(self, images: Images, labels: np.ndarray, seed: int) -> Tensor:
+        statistics = super()._fit_readouts(images, labels, seed)
+        self.readout.fit(statistics, self._one_hot(labels))
+        return statistics
+
+    def _scores(self, logits: Tensor, statistics: Tensor) -> Tensor:
+        return torch.stack([logits.double(), self.readout(statistics)], dim=1)
+
+    def _one_hot(self, labels: np.ndarray) -> Tensor:
+        return functional.one_hot(torch.from_numpy(labels), self.n_classes).float()
+
+
+class SecondLookScorer(TextureScorer):
+    """Also looks at a stained image in its raw colours, if those are like the training images'.
+
+    A slide's tiles get no second look, which would double their time. Its scanner has other colours anyway.
+    """
+
+    kind = "second look"
+
+    def __init__(self, image_format: ImageFormat, n_filters: Sequence[int], n_classes: int, stained: bool) -> None:
+        super().__init__(image_format, n_filters, n_classes, stained)
+        self.colour_readout = Readout(3, n_filters, n_classes)
+        self.palettes = KnownPalettes()
+
+    def _fit_readouts(self, images: Images, labels: np.ndarray, seed: int) -> Tensor:
+        statistics = self._statistics_of(lambda index: as_floats(images[index]), len(images))
+        self.colour_readout.fit(statistics, self._one_hot(labels))
+        self.palettes.fit(as_floats(images[index]) for index in range(len(images)))
+        return super()._fit_readouts(images, labels, seed)
+
+    def _calibrated(self, scores: np.ndarray, held: Images, labels: np.ndarray) -> tuple[ImageScorer, np.ndarray]:
+        """Hand over to a `RawColourScorer` if that halves a poor validation loss."""
+        if len(held) and (loss := self._loss(scores, labels)) > _POOR_LOSS:
+            rival = RawColourScorer(self.format, self.n_filters, self.n_classes, self.stained)
+            rival.network, rival.readout, rival.familiarity = self.network, self.colour_readout, self.familiarity
+            raw_scores, _ = rival._look_at(held)
+            if self._loss(raw_scores, labels) < loss / 2:
+                log.warning("These classes differ mainly in colour, so stains are not normalised.")
+                return rival._calibrated(raw_scores, held, labels)
+        return super()._calibrated(scores, held, labels)
+
+    def _look(self, images: np.ndarray, are_tiles: bool = False) -> tuple[Tensor, Tensor]:
+        scores, statistics = super()._look(images)
+        if are_tiles:
+            return scores, statistics
+        weights = _SECOND_LOOK_WEIGHT * self.palettes(images)
+        if weights.any():
+            logits, raw_statistics = self.describe(images)
+            raw_scores = torch.stack([logits.double(), self.colour_readout(raw_statistics)], dim=1)
+            scores = scores.lerp(raw_scores, weights.double().view(-1, 1, 1))
+        return scores, statistics
+
+    def _loss(self, scores: np.ndarray, labels: np.ndarray) -> float:
+        logits = torch.from_numpy(self.blend @ scores)
+        return float(functional.cross_entropy(logits, torch.from_numpy(labels).long()))
+
+
+class RawColourScorer(TextureScorer):
+    """Scores stained images as they are, for classes that differ mainly in colour.
+
+    Familiarity is still judged on the normalised image.
+    """
+
+    kind = "raw colour"
+
+    def _look(self, images: np.ndarray, are_tiles: bool = False) -> tuple[Tensor, Tensor]:
+        _, statistics = super()._look(images)
+        return self._scores(*self.describe(images)), statistics

@@ -1,0 +1,1 @@
+"""From a model and its inputs to a table of predictions, by one path for `predict` and for studies."""

@@ -1,0 +1,181 @@
+"""A data set's inputs, checked and ready for the kind of model that suits them."""
+
+import hashlib
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import cached_property, partial
+
+import numpy as np
+import pandas as pd
+
+from coldbelief.data.copies import fingerprint
+from coldbelief.data.dataset import Dataset
+from coldbelief.data.pictures import Pictures
+from coldbelief.data.slides import Slide
+from coldbelief.errors import InputError, UnusableImageError
+from coldbelief.estimators.conv_stack import MAX_FILTERS
+from coldbelief.estimators.dense_stack import MAX_UNITS
+from coldbelief.estimators.protocols import ModelInputs
+from coldbelief.estimators.stack import check_sizes
+from coldbelief.imaging.formatting import survey_format
+from coldbelief.imaging.slide_reading import open_tiles
+from coldbelief.imaging.store import digests_of, stored
+from coldbelief.learning.threads import parallel_map, reproducible_threads
+from coldbelief.needs import ImageFormat, Needs
+from coldbelief.parallel import spread
+from coldbelief.progress import track
+from coldbelief.sequences import Cases, Images
+from coldbelief.tasks import Task
+from coldbelief.tasks.recipe import Recipe
+
+_COMPARED_COLUMNS, _FINE_STEPS = 1000, 4
+_IMAGE_OPTIONS = ("image_size", "encoder", "tile_microns", "stain", "pooling", "sensitivity")
+
+
+class Inputs(ABC):
+    """``digests`` has a hash of each input, which proves a copy where the input is ``recognisable``."""
+
+    unit: str
+    digests: np.ndarray
+    recognisable: np.ndarray | bool = True
+    images: Images | None = None
+    """The formatted pixels, if the inputs are plain images."""
+
+    n_tiles: np.ndarray | None = None
+    """The number of each input's tiles of tissue, if the inputs are slides."""
+
+    @abstractmethod
+    def take(self, rows: np.ndarray) -> ModelInputs:
+        """Return some of the inputs, each as a case of its own."""
+
+    def take_together(self, members: Sequence[np.ndarray]) -> Cases:
+        """Return each array of rows as one case, with the covariates of its first row."""
+        parts = self.take(np.concatenate(members))
+        assert isinstance(parts, Cases)
+        return parts.grouped([len(rows) for rows in members])
+
+    def are_pooled(self, pools_images: bool) -> bool:
+        """Tell whether a patient's inputs are one case. Slides always are, and images if the model pools them."""
+        return self.n_tiles is not None or (self.images is not None and pools_images)
+
+    @property
+    def empty(self) -> np.ndarray:
+        """Marks the slides without tissue."""
+        return np.zeros(len(self.digests), bool) if self.n_tiles is None else self.n_tiles == 0
+
+    @cached_property
+    def fingerprints(self) -> np.ndarray | None:
+        """What near-copies are found by, for the inputs that can have any."""
+        if (images := self.images) is None:
+            return None
+        with reproducible_threads():
+            found = parallel_map(lambda row: fingerprint(images[row]), range(len(images)))
+            return np.stack(list(track("Looking for copies", found, len(images))))
+
+
+class FeatureInputs(Inputs):
+    unit = "row"
+
+    def __init__(self, data: Dataset) -> None:
+        features = data.features
+        self._table = features if data.covariates is None else features.join(data.covariates)
+        self.digests = _as_digests(hashlib.sha256(row.astype(np.float32)).digest() for row in features.to_numpy())
+        # With a few coarse features, different patients have equal rows, and equal rows prove nothing.
+        if len(np.unique(self.digests)) <= 0.99 * len(features):
+            values = np.sort(features.to_numpy()[:, :_COMPARED_COLUMNS], axis=1)
+            n_steps = (np.diff(values) > 0).sum(axis=1)
+            self.recognisable = (n_steps >= _FINE_STEPS) & (values % 1 > 0).any(axis=1)
+
+    def take(self, rows: np.ndarray) -> pd.DataFrame:
+        return self._table.iloc[rows]
+
+
+class ImageInputs(Inputs):
+    """Making one decodes every image, so a bad file is found before any training."""
+
+    unit = "image"
+
+    def __init__(self, data: Dataset, images: Images, image_format: ImageFormat) -> None:
+        self.images = stored(images, image_format)
+        self.digests = digests_of(self.images)
+        self._cases = Cases(self.images, covariates=data.covariates)
+
+    def take(self, rows: np.ndarray) -> Cases:
+        return self._cases.subset(rows)
+
+
+class SlideInputs(Inputs):
+    """Making one finds the tissue of every slide, so a bad file or a missing scale is found before any training."""
+
+    unit = "slide"
+
+    def __init__(self, data: Dataset, pictures: Pictures, image_format: ImageFormat) -> None:
+        slides = [pictures.slide(index) for index in range(len(data.rows))]
+        surveys = list(spread("Finding tissue", partial(_survey, image_format), slides))
+        self.digests = _as_digests(digest for digest, _ in surveys)
+        self.n_tiles = np.array([n_tiles for _, n_tiles in surveys])
+        self._cases = Cases.of(slides, data.covariates)
+
+    def take(self, rows: np.ndarray) -> Cases:
+        return self._cases.subset(rows)
+
+
+def inputs_for_training(data: Dataset, recipe: Recipe, task: Task) -> Inputs:
+    """Read the inputs in the form that the recipe's model will take, and refuse options that do not suit them."""
+    if recipe.layers is not None:
+        check_sizes("--layers", recipe.layers, MAX_FILTERS if data.holds_images and not recipe.encoder else MAX_UNITS)
+    if not data.holds_images:
+        recipe.refuse(_IMAGE_OPTIONS, "a table of features")
+        return FeatureInputs(data)
+    pictures = Pictures.of(data)
+    is_slide = (header.is_slide if recipe.image_size else header.is_large for header in pictures.headers)
+    are_slides = bool(recipe.tile_microns) or any(is_slide)
+    if are_slides and not pictures.are_files:
+        raise InputError(f"--tile-microns needs image files, which {data.source} does not hold.")
+    if recipe.encoder:
+        recipe.refuse(("image_size",), "an encoder, which has its own")
+    with _naming_images(data):
+        if not (are_slides or recipe.encoder or task.pools_images):
+            return ImageInputs(data, pictures.plain, survey_format(pictures.plain, recipe.image_size))
+        recipe.refuse(("pooling", "sensitivity"), "slides, encoders or survival")
+        model = task.tile_model(data, recipe, 0)
+        if are_slides:
+            return SlideInputs(data, pictures, model.format_for([pictures.slide(0)]))
+        return ImageInputs(data, pictures.plain, model.format_for(pictures.plain))
+
+
+def inputs_for_model(data: Dataset, needs: Needs) -> Inputs:
+    """Read the inputs in the form that a trained model takes."""
+    if data.holds_images != (needs.image_format is not None):
+        wanted = "features" if data.holds_images else "images"
+        raise InputError(f"The model takes {wanted}, which {data.source} does not hold.")
+    if needs.image_format is None:
+        return FeatureInputs(data)
+    pictures = Pictures.of(data)
+    if (are_slides := pictures.need_tiles(needs.image_format)).any():
+        if not are_slides.all():
+            slide, plain = (data.images.describe(int(index)) for index in (are_slides.argmax(), are_slides.argmin()))
+            raise InputError(
+                f"{slide} must be tiled and {plain} must not, so their scores do not compare. Evaluate them apart."
+            )
+        return SlideInputs(data, pictures, needs.image_format)
+    with _naming_images(data):
+        return ImageInputs(data, pictures.plain, needs.image_format)
+
+
+def _survey(image_format: ImageFormat, slide: Slide) -> tuple[bytes, int]:
+    with reproducible_threads():
+        return slide.digest, len(open_tiles(slide, image_format))
+
+
+def _as_digests(hashes: Iterable[bytes]) -> np.ndarray:
+    return np.frombuffer(b"".join(each[:8] for each in hashes), np.int64)
+
+
+@contextmanager
+def _naming_images(data: Dataset) -> Iterator[None]:
+    try:
+        yield
+    except UnusableImageError as error:
+        raise InputError(error.naming(data.images.describe(error.index))) from error

@@ -1,0 +1,1 @@
+"""Statistics and their intervals, computed from arrays."""

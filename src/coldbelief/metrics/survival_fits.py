@@ -1,0 +1,123 @@
+"""What lifelines fits to test patients: Kaplan-Meier curves, calibration, the log-rank test and a hazard ratio.
+
+``patients`` has one row for each, with ``time``, ``event`` and ``fold``.
+"""
+
+import warnings
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+RISK_GROUPS = ("low", "high")
+_MOST_STEPS = 400
+_MOST_BINS = 5
+_FEWEST_IN_A_BIN = 25
+_FEWEST_EVENTS = 5
+_WIDEST_ERROR = 5
+# Far too weak to shrink a covariate, but it keeps a repeated one, or a category without events, finite.
+_COVARIATE_PRECISION = 0.01
+
+
+class UndefinedError(Exception):
+    """A statistic that these patients do not determine. The message is the reason, for the report."""
+
+
+def risk_group_curves(patients: pd.DataFrame, groups: np.ndarray, ticks: np.ndarray) -> dict[str, Any]:
+    """Return the curve of each group that has patients, and the numbers at risk at the ``ticks``."""
+    curves = {}
+    for name in filter(set(groups).__contains__, RISK_GROUPS):
+        members = patients[groups == name]
+        curve = _kaplan_meier(members)
+        curve = curve.iloc[np.unique(np.linspace(0, len(curve) - 1, _MOST_STEPS).round().astype(int))]
+        curves[name] = {
+            "n": len(members),
+            "n_events": int(members["event"].sum()),
+            "time": curve.index.tolist(),
+            **curve.to_dict("list"),
+            "censored": curve.index.isin(members["time"][~members["event"]]).tolist(),
+            "at_risk": [int((members["time"] >= tick).sum()) for tick in ticks],
+        }
+    return {"ticks": ticks.tolist(), "groups": curves}
+
+
+def calibration(patients: pd.DataFrame, predicted: np.ndarray, horizon: float) -> list[dict[str, Any]]:
+    """Compare predicted with observed survival in equal bins. A bin whose follow-up ends too soon is left out."""
+    n_bins = np.clip(len(patients) // _FEWEST_IN_A_BIN, 1, _MOST_BINS)
+    bins = np.searchsorted(np.quantile(predicted, np.arange(1, n_bins) / n_bins), predicted)
+    points = []
+    for _, members in patients.assign(predicted=predicted).groupby(bins):
+        observed, *ends = _kaplan_meier(members).loc[:horizon].iloc[-1].tolist()
+        if members["time"].max() >= horizon or observed == 0:
+            mean = float(members["predicted"].mean())
+            points.append({"n": len(members), "predicted": mean, "observed": observed, "interval": ends})
+    return points
+
+
+def log_rank(patients: pd.DataFrame, groups: np.ndarray) -> dict[str, float]:
+    from lifelines.statistics import multivariate_logrank_test
+
+    for name in RISK_GROUPS:
+        if name not in groups:
+            raise UndefinedError(f"the {name}-risk group is empty")
+    shared = patients["time"] <= patients["time"].groupby(groups).max().min()
+    if not (patients["event"] & shared).any():
+        raise UndefinedError("there are no events while both groups are followed")
+    with warnings.catch_warnings(action="ignore"):
+        test = multivariate_logrank_test(patients["time"].to_numpy(), groups, patients["event"].to_numpy())
+    return {"chi_squared": float(test.test_statistic), "p": float(test.p_value)}
+
+
+def hazard_ratio(patients: pd.DataFrame, score: np.ndarray, covariates: pd.DataFrame | None) -> dict[str, Any]:
+    """Estimate the hazard ratio for one unit of the score, adjusted for the covariates and stratified by fold."""
+    from lifelines import CoxPHFitter
+    from lifelines.exceptions import ConvergenceError
+
+    terms = np.column_stack([score, *_adjustments(covariates)])
+    within = terms - pd.DataFrame(terms).groupby(patients["fold"].to_numpy()).transform("mean").to_numpy()
+    if not within[:, 0].std() > 1e-9:
+        raise UndefinedError("the features give every patient the same risk")
+    if (n_events := patients["event"].sum()) < (needed := max(_FEWEST_EVENTS, 2 * terms.shape[1])):
+        raise UndefinedError(f"there are {n_events} events, and this Cox model needs at least {needed}")
+    explained = within[:, 1:] @ np.linalg.lstsq(within[:, 1:], within[:, 0])[0]
+    if (within[:, 0] - explained).std() < 1e-4 * within[:, 0].std():
+        raise UndefinedError("the features' risk is collinear with the covariates")
+
+    table = pd.DataFrame(terms).add_prefix("term").join(patients[["time", "event", "fold"]].reset_index(drop=True))
+    penalties = np.sign(np.arange(terms.shape[1])) * _COVARIATE_PRECISION / len(table)
+    unsettled = UndefinedError("the Cox model does not converge, as when a score orders the events perfectly")
+    try:
+        with warnings.catch_warnings(record=True, action="always") as caught:
+            fit = CoxPHFitter(penalizer=penalties).fit(table, "time", "event", strata="fold").summary.loc["term0"]
+    except ConvergenceError as error:
+        raise unsettled from error
+    if not fit["se(coef)"] * within[:, 0].std() < _WIDEST_ERROR or any(
+        "failed to converge" in str(warning.message) for warning in caught
+    ):
+        raise unsettled
+    return {
+        "ratio": float(fit["exp(coef)"]),
+        "interval": fit[["exp(coef) lower 95%", "exp(coef) upper 95%"]].tolist(),
+        "p": float(fit["p"]),
+        "adjusted_for": [] if covariates is None else list(covariates),
+    }
+
+
+def _adjustments(covariates: pd.DataFrame | None) -> list[np.ndarray]:
+    """Encode covariates. A number's gaps take the median, and each category but one gets an indicator."""
+    terms = []
+    for _, cells in () if covariates is None else covariates.items():
+        if pd.api.types.is_numeric_dtype(cells):
+            terms.append(cells.fillna(cells.dropna().median()).to_numpy(float))
+        else:
+            terms += list(pd.get_dummies(cells.fillna(""), drop_first=True).to_numpy(float).T)
+    return [term for term in terms if np.ptp(term) > 0]
+
+
+def _kaplan_meier(patients: pd.DataFrame) -> pd.DataFrame:
+    """Estimate survival and its 95% interval, from time 0."""
+    from lifelines import KaplanMeierFitter
+
+    with warnings.catch_warnings(action="ignore"):
+        fit = KaplanMeierFitter().fit(patients["time"], patients["event"])
+    return fit.survival_function_.join(fit.confidence_interval_).set_axis(["survival", "lower", "upper"], axis=1)

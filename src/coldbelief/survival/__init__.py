@@ -1,0 +1,1 @@
+"""The parts of the survival model: Cox regression, clinical columns, ranks and cross-fitting."""

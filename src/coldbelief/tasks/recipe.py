@@ -1,0 +1,84 @@
+"""The choices that the command line offers about a model, and the settings that they make."""
+
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from coldbelief.errors import InputError
+from coldbelief.samplers import Annealer
+from coldbelief.samplers.names import SAMPLERS
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """Whatever is None is left to the estimator's default.
+
+    With neither ``sampler`` nor ``chip``, layers that fit the simulated chip use it and the rest use PCD.
+    ``labelled_groups`` hides all but that many groups' labels in each class. ``ledger`` is the file in which
+    all processes count their chip time; commands set it themselves.
+    """
+
+    sampler: str | None = None
+    chip: str | None = None
+    chip_seconds: float | None = None
+    seed: int = 0
+    layers: tuple[int, ...] | None = None
+    epochs: int | None = None
+    pretrain_updates: int | None = None
+    learning_rate: float | None = None
+    weight_decay: float | None = None
+    image_size: int | None = None
+    encoder: str | None = None
+    tile_microns: float | None = None
+    stain: bool | None = None
+    pooling: str | None = None
+    labelled_groups: int | None = None
+    positive: str | None = None
+    sensitivity: float | None = None
+    horizons: tuple[float, ...] | None = None
+    ledger: Path | None = field(default=None, repr=False)
+
+    def __post_init__(self) -> None:
+        if self.sampler not in (None, "none", *SAMPLERS):
+            raise InputError(f"There is no sampler {self.sampler!r}. Choose from: {', '.join(SAMPLERS)}, none.")
+        if self.names_chip and self.sampler not in (None, "annealer"):
+            raise InputError(f"--chip and --chip-seconds are for the annealer, not for the {self.sampler} sampler.")
+        if self.pooling not in (None, "auto", "average", "position"):
+            raise InputError(f"--pooling is average or position, not {self.pooling!r}.")
+        if self.sensitivity is not None and not 0 < self.sensitivity <= 1:
+            raise InputError(f"--sensitivity is a share above 0 and up to 1, such as 0.89, not {self.sensitivity:g}.")
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Another process opens the chip for itself."""
+        return {name: value for name, value in vars(self).items() if name != "chosen_sampler"}
+
+    @property
+    def names_chip(self) -> bool:
+        return self.chip is not None or self.chip_seconds is not None
+
+    @cached_property
+    def chosen_sampler(self) -> Any:
+        """One object for the whole study, so that its folds share a chip."""
+        if not self.names_chip:
+            return self.sampler or "auto"
+        annealer = Annealer(self.chip or Annealer.chip, chip_seconds=self.chip_seconds)
+        annealer.device.budget.ledger = self.ledger
+        return annealer
+
+    def settings(self, seed: int, **renamed: Any) -> dict[str, Any]:
+        """Return the settings that every network takes and the ``renamed`` ones, without those not given."""
+        shared = {"pretrain_updates": self.pretrain_updates, "sampler": self.chosen_sampler, "random_state": seed}
+        return {name: value for name, value in (shared | renamed).items() if value is not None}
+
+    def dense_settings(self, seed: int, layers: tuple[int, ...] | None) -> dict[str, Any]:
+        return self.settings(seed, hidden_layer_sizes=layers, **self.fine_tuning)
+
+    @property
+    def fine_tuning(self) -> dict[str, Any]:
+        return {"max_epochs": self.epochs, "learning_rate": self.learning_rate, "weight_decay": self.weight_decay}
+
+    def refuse(self, names: tuple[str, ...], what: str) -> None:
+        """Refuse any of these options that was given, since it would be ignored for ``what``."""
+        if given := [name for name in names if getattr(self, name) is not None]:
+            raise InputError(f"--{given[0].replace('_', '-')} does not apply to {what}.")
