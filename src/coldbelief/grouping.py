@@ -3,6 +3,12 @@
 from collections.abc import Sequence
 
 import numpy as np
+import pandas as pd
+
+
+def clusters_of(rows: pd.DataFrame) -> pd.Series:
+    """Name the independent unit of each row: its group, together with any groups that copies have joined to it."""
+    return rows["cluster" if "cluster" in rows else "group"]
 
 
 def deal(groups: np.ndarray, strata: np.ndarray, shares: Sequence[float], seed: int) -> np.ndarray:

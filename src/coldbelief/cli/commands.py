@@ -11,12 +11,25 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import typer
+from typer.core import TyperGroup
 
 from coldbelief import __version__, workflows
 from coldbelief.cli import options, terminal
 from coldbelief.cli.options import MACHINES, OUTCOMES, ROWS, SCORING, STUDY, TISSUE, TRAINING, only
+from coldbelief.invocation import shell_command, typed_arguments, typed_as
 
-app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+
+class _Commands(TyperGroup):
+    """Keeps the arguments as they were typed, for as long as the command runs."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        ctx.with_resource(typed_as(args))
+        return super().parse_args(ctx, args)
+
+
+app = typer.Typer(
+    cls=_Commands, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None
+)
 
 
 def _print_version(asked: bool) -> None:
@@ -171,7 +184,8 @@ def tune(data: options.Data, out: options.Out, test_fold: options.TestFold = Non
     with _running(given):
         metrics = _workflow("tune")(data, out, *_study(given), test_fold=test_fold)
     typer.echo(", ".join(f"{name} {value:g}" for name, value in metrics["settings"].items()))
-    typer.echo(f"Report: {out / 'report.html'}\nUse it with: coldbelief train ... --tuned {out}")
+    training = shell_command(["train", *typed_arguments()[1:]], {"--tuned": str(out), "--out": str(out / "trained")})
+    typer.echo(f"Report: {out / 'report.html'}\nUse it with: {training}")
 
 
 @_command(MACHINES)

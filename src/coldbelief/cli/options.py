@@ -84,7 +84,7 @@ ROWS = {
 }
 OUTCOMES = {
     "label": _option(str, "The column of classes. Default: label."),
-    "time": _option(str, "For survival: the column of times."),
+    "time": _option(str, "For survival: the column of times, or A,B to take the first of them that is filled."),
     "event": _option(str, "For survival: the column that says whether the event was seen."),
     "scans": _option(Path, "The folder of CT scans for a table of candidates. Default: the table's own."),
 }

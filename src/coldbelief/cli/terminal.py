@@ -69,9 +69,9 @@ def summarise(metrics: dict[str, Any], out: Path) -> None:
     """Print a study's headline figures and its cautions."""
     scores = {"Test": metrics["test"]}
     scores |= {f"Baseline ({name.replace('_', ' ')})": each for name, each in metrics["baselines"].items()}
-    for level in ("patients", "nodules"):
+    for level, noun in {"patients": metrics["split"]["group"], "nodules": "nodule"}.items():
         if level in metrics:
-            scores[f"Test, of {metrics[level]['test']['n']} {level}"] = metrics[level]["test"]
+            scores[f"Test, of {metrics[level]['test']['n']} {noun}s"] = metrics[level]["test"]
     for title, each in scores.items():
         typer.echo(f"{title}: {_headline(each, metrics['measure'])}")
     if metrics.get("positive"):
@@ -94,7 +94,10 @@ def _headline(scores: dict[str, Any], measure: dict[str, str]) -> str:
     if scores[key] is None:
         return f"the {name} is not defined"
     ends = scores["intervals"][key]
-    interval = f" (95% interval {ends[0]:{form}} to {ends[1]:{form}})" if ends else ""
-    return f"{name} {scores[key]:{form}}{interval}" + (
-        "" if scores.get("auc") is None else f", AUC {scores['auc']:.3f}"
-    )
+    interval = f"95% interval {ends[0]:{form}} to {ends[1]:{form}}" if ends else "too few cases for an interval"
+    figures = [f"{name} {scores[key]:{form}} ({interval})"]
+    if "accuracy" in scores:
+        figures.append(f"accuracy {scores['accuracy']:.1%}")
+    if scores.get("auc") is not None:
+        figures.append(f"AUC {scores['auc']:.3f}")
+    return ", ".join(figures)

@@ -76,6 +76,7 @@ class Dataset:
     rows : DataFrame
         Has ``path`` and ``group`` as text, and the target's columns: ``label``, or ``time`` and ``event``. It may
         also have ``fold``, ``split``, ``magnification``, ``mpp``, ``nodule`` and, with ``split_by``, ``block``.
+        The search for copies adds ``copy`` and ``cluster``.
     grouped_by : str or None
         Where the groups came from. Without it, each row is a group of its own.
     covariates : DataFrame or None
@@ -86,6 +87,10 @@ class Dataset:
         Whether the user said that no groups are wanted.
     groups_guessed : bool
         Whether the groups are folders or specimens, which nobody said to be patients.
+    groups_are_patients : bool
+        Whether the groups are known to be people, so that a report may call them patients.
+    where : tuple of str
+        The conditions that selected the rows.
     cautions, copies
         Warnings and counts of copies, for the report.
     """
@@ -104,6 +109,8 @@ class Dataset:
     independent: bool = False
     copies: dict[str, int] | None = None
     groups_guessed: bool = False
+    groups_are_patients: bool = False
+    where: tuple[str, ...] = ()
 
     @property
     def holds_images(self) -> bool:

@@ -68,7 +68,7 @@ def read_dataset(source: Path, asked: Columns, needs: Needs | None = None, *, la
         asked = replace(asked, window=images.reader.cut.window, spacing=images.reader.cut.spacing)
         if (described.groups_guessed or not described.grouped_by) and asked.group != "none":
             rows = described.rows.assign(group=images.reader.groups)
-            described = Described(rows, "the scans' patients", described.roles, groups_guessed=False)
+            described = Described(rows, "the scans' patients", described.roles, False, groups_are_patients=True)
 
     if kinds is None and asked.covariates and labelled:
         reserved = [described.roles[role] for role in ("time", "event", "group") if role in described.roles]
@@ -96,6 +96,8 @@ def read_dataset(source: Path, asked: Columns, needs: Needs | None = None, *, la
         spacing=asked.spacing,
         independent=asked.group == "none",
         groups_guessed=described.groups_guessed,
+        groups_are_patients=described.groups_are_patients,
+        where=asked.where,
     )
 
 

@@ -8,7 +8,7 @@ import pandas as pd
 from coldbelief.data.dataset import Dataset
 from coldbelief.data.tables.columns import listed
 from coldbelief.errors import InputError
-from coldbelief.grouping import deal
+from coldbelief.grouping import clusters_of, deal
 from coldbelief.progress import log
 
 PAPER_SHARES = (0.5, 0.25, 0.25)
@@ -67,7 +67,7 @@ def train_split(data: Dataset, test_fold: int | None, seed: int) -> Split:
         return around_test(data, test, seed, f"{held} for testing")
     description = "half for training, a quarter each for validation and testing"
     for strata in (_strata(data, rows), rows["label"].to_numpy(str)):
-        split = Split(_PARTS[deal(rows["group"].to_numpy(str), strata, PAPER_SHARES, seed)], description)
+        split = Split(_PARTS[deal(clusters_of(rows).to_numpy(str), strata, PAPER_SHARES, seed)], description)
         if all(rows["label"][split.part == part].nunique() == rows["label"].nunique() for part in _PARTS[:3]):
             break
     return _checked(data, split)
@@ -99,7 +99,7 @@ def around_test(data: Dataset, test: np.ndarray, seed: int, description: str) ->
     if not test.all():
         rest = data.rows[~test]
         part[~test] = deal(
-            rest["group"].to_numpy(str), _strata(data, rest), [1 - VALIDATION_SHARE, VALIDATION_SHARE], seed
+            clusters_of(rest).to_numpy(str), _strata(data, rest), [1 - VALIDATION_SHARE, VALIDATION_SHARE], seed
         )
     return _checked(data, Split(_PARTS[part], f"{description}, and an eighth of the rest for validation"))
 
@@ -109,17 +109,17 @@ def with_validation(data: Dataset, split: Split, seed: int) -> Split:
     if "validation" in split.part:
         return split
     part, train = split.part.astype(object), data.rows.iloc[split.rows("train")]
-    part[train.index] = _PARTS[deal(train["group"].to_numpy(str), _strata(data, train), [0.75, 0.25], seed)]
+    part[train.index] = _PARTS[deal(clusters_of(train).to_numpy(str), _strata(data, train), [0.75, 0.25], seed)]
     return _checked(data, replace(split, part=part.astype(str)))
 
 
 def with_copies_together(data: Dataset, split: Split, seed: int) -> Split:
     """A set of copies that lies in both training and validation goes to the side of one of them, at random."""
-    if "copy" not in data.rows or data.grouped_by:
+    if "cluster" not in data.rows:
         return split
     rows = np.random.default_rng(seed).permutation(np.flatnonzero(np.isin(split.part, _PARTS[:2])))
     part = split.part.copy()
-    part[rows] = pd.Series(part[rows]).groupby(data.rows["copy"].to_numpy()[rows]).transform("first")
+    part[rows] = pd.Series(part[rows]).groupby(data.rows["cluster"].to_numpy()[rows]).transform("first")
     if n_moved := (part != split.part).sum():
         log.info("Moved %d inputs between training and validation, to join their copies.", n_moved)
     return _checked(data, replace(split, part=part))
@@ -156,7 +156,7 @@ def _units(data: Dataset) -> np.ndarray:
     """What is held out whole for testing."""
     if data.split_by and data.rows["block"].nunique() < 2:
         raise InputError(f"{data.source}: every row has the same {data.split_by!r}, so none can be held out.")
-    return data.rows["block" if data.split_by else "group"].to_numpy(str)
+    return (data.rows["block"] if data.split_by else clusters_of(data.rows)).to_numpy(str)
 
 
 def _strata(data: Dataset, rows: pd.DataFrame) -> np.ndarray:

@@ -9,6 +9,7 @@ from coldbelief.data.dataset import Columns, Dataset, Target
 from coldbelief.data.tables import columns
 from coldbelief.data.tables.outcomes import read_events, read_times
 from coldbelief.errors import InputError
+from coldbelief.grouping import clusters_of
 
 MIN_GROUPS = 3
 MAX_CLASSES = 100
@@ -40,7 +41,7 @@ class Labels:
         return labels.to_frame("label"), {"label": name}
 
     def check_trainable(self, data: Dataset) -> None:
-        sizes = data.rows.groupby("label")["group"].nunique()
+        sizes = clusters_of(data.rows).groupby(data.rows["label"]).nunique()
         if len(sizes) < 2:
             raise InputError(f"{data.source} has only one class, {sizes.index[0]!r}; training needs at least two.")
         if len(sizes) > MAX_CLASSES:
@@ -49,7 +50,7 @@ class Labels:
             )
         if sizes.min() < MIN_GROUPS:
             unit = f"groups (by {data.grouped_by})" if data.grouped_by else "rows"
-            if not data.grouped_by and data.copies and data.copies["sets"]:
+            if data.copies and data.copies["sets"]:
                 unit += ", with copies counted once"
             raise InputError(
                 f"{data.source} has too few {unit}: class {sizes.idxmin()!r} has {sizes.min()}, and each class needs "

@@ -9,7 +9,14 @@ from functools import cached_property, partial
 import numpy as np
 import pandas as pd
 
-from coldbelief.data.copies import fingerprint
+from coldbelief.data.copies import (
+    copies_of,
+    find_copies,
+    fingerprint,
+    join_rounded_rows,
+    rounded_copies_of,
+    row_fingerprints,
+)
 from coldbelief.data.dataset import Dataset
 from coldbelief.data.pictures import Pictures
 from coldbelief.data.slides import Slide
@@ -73,6 +80,18 @@ class Inputs(ABC):
             found = parallel_map(lambda row: fingerprint(images[row]), range(len(images)))
             return np.stack(list(track("Looking for copies", found, len(images))))
 
+    def copy_sets(self) -> np.ndarray:
+        """Number the inputs so that copies and near-copies, and only they, are equal."""
+        return self._equal_sets() if self.fingerprints is None else find_copies(self.fingerprints)
+
+    def near_copies_of(self, known: np.ndarray) -> np.ndarray:
+        """Mark the inputs that are near-copies of those with the ``known`` fingerprints."""
+        return np.zeros(len(self.digests), bool) if self.fingerprints is None else copies_of(self.fingerprints, known)
+
+    def _equal_sets(self) -> np.ndarray:
+        own_numbers = len(self.digests) + np.arange(len(self.digests))
+        return np.where(self.recognisable, pd.factorize(self.digests)[0], own_numbers)
+
 
 class FeatureInputs(Inputs):
     unit = "row"
@@ -80,6 +99,7 @@ class FeatureInputs(Inputs):
     def __init__(self, data: Dataset) -> None:
         features = data.features
         self._table = features if data.covariates is None else features.join(data.covariates)
+        self._fingerprints = row_fingerprints(features.to_numpy())
         self.digests = _as_digests(hashlib.sha256(row.astype(np.float32)).digest() for row in features.to_numpy())
         # With a few coarse features, different patients have equal rows, and equal rows prove nothing.
         if len(np.unique(self.digests)) <= 0.99 * len(features):
@@ -89,6 +109,16 @@ class FeatureInputs(Inputs):
 
     def take(self, rows: np.ndarray) -> pd.DataFrame:
         return self._table.iloc[rows]
+
+    @property
+    def fingerprints(self) -> np.ndarray:
+        return self._fingerprints
+
+    def copy_sets(self) -> np.ndarray:
+        return join_rounded_rows(self.fingerprints, self._equal_sets())
+
+    def near_copies_of(self, known: np.ndarray) -> np.ndarray:
+        return rounded_copies_of(self.fingerprints, known)
 
 
 class ImageInputs(Inputs):

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from coldbelief.grouping import clusters_of
 from coldbelief.metrics.intervals import estimates, resample_groups
 from coldbelief.metrics.ranking import Ranking
 
@@ -99,7 +100,7 @@ class Scorer:
         present = [name for index, name in enumerate(self.classes) if (truth == index).any()]
 
         chunks = []
-        for counts in resample_groups(self.rows["group"], self.seed):
+        for counts in resample_groups(clusters_of(self.rows), self.seed):
             total, members, hits = counts.sum(axis=0), actual @ counts, (actual * called) @ counts
             with np.errstate(invalid="ignore"):
                 chunk = {key: ranking.auc(counts) for key, ranking in curves.items()}

@@ -12,4 +12,5 @@ class Measure(NamedTuple):
 
 
 ACCURACY = Measure("accuracy", "accuracies", "accuracy")
+BALANCED_ACCURACY = Measure("balanced_accuracy", "balanced_accuracies", "balanced accuracy")
 C_INDEX = Measure("c_index", "c_indices", "C-index")

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from coldbelief.grouping import clusters_of
 from coldbelief.metrics import survival_fits as fits
 from coldbelief.metrics.intervals import estimates, resample_groups
 from coldbelief.metrics.ranking import Ranking
@@ -114,7 +115,7 @@ def _draws(
             for index, risk in enumerate(risks)
             for horizon in horizons
         }
-        for counts in resample_groups(patients["group"], seed):
+        for counts in resample_groups(clusters_of(patients), seed):
             for own, each in zip(chunks, concordances, strict=True):
                 by_fold = np.array([concordance(counts[rows]) for concordance, rows in zip(each, folds, strict=True)])
                 own.append({"c_index": np.nanmean(by_fold, axis=0), "folds": by_fold[:, 0]})

@@ -8,6 +8,7 @@ from typing import Any
 import jinja2
 
 from coldbelief import __version__
+from coldbelief.invocation import shell_command, typed_arguments
 from coldbelief.report.drawing import picture_uri, svg_uri
 
 _LIBRARIES = ("torch", "numba", "numpy", "scikit-learn", "dimod")
@@ -22,7 +23,9 @@ def versions() -> dict[str, str]:
 
 
 def render(template: str, **values: Any) -> str:
-    return _environment().get_template(template).render(versions=versions(), **values)
+    """Fill in a template. Every page also records the versions, and the command line that made it."""
+    command = shell_command(typed_arguments()) if typed_arguments() else None
+    return _environment().get_template(template).render(versions=versions(), command=command, **values)
 
 
 @cache

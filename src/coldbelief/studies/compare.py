@@ -101,6 +101,7 @@ def compare(
         "exact": shapes[0].n_core <= _MOST_EXACT_UNITS,
         "data": data.source.resolve().name,
         "split": {"description": split.description, "grouped_by": data.grouped_by, "row": inputs.unit},
+        "where": list(data.where),
         "rows": {part: len(rows) for part, rows in study.rows.items()},
         "settings": {name: getattr(recipe, name) for name in _DEFAULTS},
         "seeds": [recipe.seed + trial for trial in range(n_seeds)],

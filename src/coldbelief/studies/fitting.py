@@ -15,6 +15,7 @@ from coldbelief.estimators.protocols import ModelInputs, Predictor
 from coldbelief.inference.inputs import Inputs
 from coldbelief.inference.patients import pool_rows
 from coldbelief.inference.predicting import Prediction, Whole
+from coldbelief.labels import spelling_key
 from coldbelief.studies.study import Study
 from coldbelief.tasks import Task
 from coldbelief.tasks.predicted import SCORED, Levels, Predicted
@@ -25,7 +26,7 @@ class Fitted:
     """A model with its baselines, and a record of what had a part in it.
 
     ``seen`` and ``seen_groups`` hold hashes of those inputs and of their groups' names. A model that is kept also
-    has the inputs' ``fingerprints``, if they are images. ``options`` are the task's stored options.
+    has the inputs' ``fingerprints``, unless they are slides. ``options`` are the task's stored options.
     """
 
     model: Predictor
@@ -58,6 +59,11 @@ class Fitted:
                 others = {name: pool_rows(own, members, self.model, task) for name, own in baselines.items()}
             levels[level] = Predicted(_pool_facts(facts, members), prediction.patients(table, members, whole), others)
         return levels
+
+    def knows_names(self, groups: pd.Series) -> np.ndarray:
+        """Mark the rows whose group has the name of one that had a part in the model, in any letter case."""
+        spellings = (groups, groups.map(spelling_key))
+        return np.any([np.isin(hash_names(names), self.seen_groups) for names in spellings], axis=0)
 
     def _tabulate_baselines(self, task: Task, X: ModelInputs) -> dict[str, pd.DataFrame]:
         tables = {name: task.tabulate_baseline(baseline, self.model, X) for name, baseline in self.baselines.items()}
@@ -94,7 +100,7 @@ def fit_split(study: Study, split: Split, seed: int, checkpoint: Path | None) ->
     study.fit(model, split, checkpoint)
     baselines = study.task.fit_baselines(model, data, split, study.examples, seed)
     seen = inputs.digests[split.used & inputs.recognisable]
-    seen_groups = hash_names(data.rows["group"][split.used].unique() if data.grouped_by else [])
+    seen_groups = hash_names(map(spelling_key, data.rows["group"][split.used].unique() if data.grouped_by else []))
     return Fitted(model, baselines, seen, seen_groups, study.task.stored_options())
 
 

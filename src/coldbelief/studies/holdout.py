@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from coldbelief.data.copies import copies_of
+from coldbelief.data.barcodes import barcode_patients
 from coldbelief.data.dataset import Dataset
 from coldbelief.data.splits import Split, train_split, with_copies_together, with_few_labels, without_empty
 from coldbelief.errors import InputError
@@ -79,8 +79,10 @@ def seen_by(fitted: Fitted, data: Dataset, inputs: Inputs) -> np.ndarray:
     seen = np.isin(inputs.digests, fitted.seen)
     # Patches of air or of flat tissue are alike in every patient, so a few of those say nothing about the rest.
     are_patches = fitted.model.needs_.centred
-    if fitted.fingerprints is not None and not (are_patches and data.grouped_by) and inputs.fingerprints is not None:
-        seen |= copies_of(inputs.fingerprints, fitted.fingerprints)
+    if fitted.fingerprints is not None and not (are_patches and data.grouped_by):
+        seen |= inputs.near_copies_of(fitted.fingerprints)
+    # Unlike a hospital's own numbers, a TCGA barcode means the same patient everywhere.
+    seen |= fitted.knows_names(barcode_patients(data.rows["group"]).fillna(""))
     share_of_group = pd.Series(seen).groupby(data.rows["group"]).transform("mean").to_numpy()
     return seen | (share_of_group > _CHANCE_COPIES * are_patches)
 
@@ -92,7 +94,7 @@ def _overlap_cautions(fitted: Fitted, scored_groups: pd.Series) -> Iterator[str]
             "these results are too good."
         )
     # Two cohorts may well both number their patients from 1, so a shared name alone proves nothing.
-    if n_namesakes := np.isin(hash_names(scored_groups.unique()), fitted.seen_groups).sum():
+    if n_namesakes := fitted.knows_names(scored_groups.drop_duplicates()).sum():
         yield (
             f"{n_namesakes} scored groups have the names of groups in training. If they are the same patients, "
             "these results are too good."

@@ -66,8 +66,9 @@ def assemble(
     layers = [summarise_layer(records) for records in zip(*(model.pretraining_ for model in models), strict=True)]
     head_starts = [layer["head_start"] for layer in layers if "head_start" in layer]
     metrics |= {
-        "measure": {"key": task.measure.key, "title": task.measure.title},
+        "measure": {"key": task.headline.key, "title": task.headline.title},
         "data": data.source.resolve().name,
+        "where": list(data.where),
         "split": _describe_split(data, inputs.unit, predicted.facts, split),
         "tiles": None if inputs.n_tiles is None else int(inputs.n_tiles.sum()),
         "seed": seed,
@@ -86,6 +87,7 @@ def _describe_split(data: Dataset, unit: str, rows: pd.DataFrame, description: s
     return {
         "unit": "group" if has_groups else unit,
         "row": unit,
+        "group": "patient" if data.groups_are_patients else "group",
         "grouped_by": data.grouped_by or ("the copies that were found" if has_groups else None),
         "copies": data.copies,
         "description": description,
@@ -121,6 +123,11 @@ def _cautions(data: Dataset, unit: str, predicted: Predicted, classes: list[str]
         )
     elif data.groups_guessed:
         yield f"{found}No patients were named, so the groups come from {data.grouped_by}."
+    if copies and (n_shared := copies.get("across_groups")):
+        yield (
+            f"{n_shared} {unit}s have a copy or near-copy in another group. No {unit} is scored by a model that saw "
+            f"a copy of it, but check that {data.grouped_by} really tells patients apart."
+        )
     if n_seen := (split == "seen").sum():
         yield f"Left out {n_seen} {unit}s from the scores: the model had seen them, a copy or their group in training."
     if len(empty := predicted.facts["path"][split == "no_tissue"].unique()):

@@ -1,15 +1,14 @@
 """A data set and a recipe, with the inputs that every fit of a study shares."""
 
 import uuid
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
-import pandas as pd
 
-from coldbelief.data.copies import find_copies
+from coldbelief.data.copies import with_copies
 from coldbelief.data.dataset import Dataset
 from coldbelief.data.splits import Split
 from coldbelief.estimators.protocols import Predictor
@@ -32,7 +31,7 @@ class Study:
 
     @classmethod
     def of(cls, data: Dataset, recipe: Recipe) -> Self:
-        """Read the inputs. Where no groups were given, the copies of an image become one."""
+        """Read the inputs, and find the copies among them."""
         data.target.check_trainable(data)
         recipe.chosen_sampler  # noqa: B018 (a wrong chip is refused before the images are read)
         task = task_named(data.target.task).for_training(data, recipe)
@@ -83,20 +82,7 @@ def _kept_for(study: str) -> list[Inputs]:
 
 
 def with_copies_grouped(data: Dataset, inputs: Inputs) -> Dataset:
-    """Add the column ``copy``, which is equal for copies. They share a group, unless a given split parts them.
-
-    Groups that were only guessed stay, unless most images have a copy in another.
-    """
-    is_settled = data.independent or (data.grouped_by and not data.groups_guessed)
-    if is_settled or (data.target.has_clinical_features and not data.holds_images):
+    """Search the inputs for copies and keep those together, unless the user said that all rows are independent."""
+    if data.independent or (data.target.has_clinical_features and not data.holds_images):
         return data
-    prints = inputs.fingerprints
-    equal = np.where(inputs.recognisable, pd.factorize(inputs.digests)[0], -1 - np.arange(len(data.rows)))
-    rows = data.rows.assign(copy=equal if prints is None else find_copies(prints))
-    sizes = rows["copy"].value_counts()
-    copies = {"inputs": int(sizes[sizes > 1].sum()), "sets": int((sizes > 1).sum()), "largest": int(sizes.max())}
-    if data.grouped_by and (rows.groupby("copy")["group"].transform("nunique") > 1).mean() <= 0.5:
-        return replace(data, rows=rows, copies=copies)
-    sides = [name for name in ("fold", "split", "block") if name in rows]
-    rows["group"] = rows.groupby(["copy", *sides])["path"].transform("first")
-    return replace(data, rows=rows, grouped_by=None, copies=copies)
+    return with_copies(data, inputs.copy_sets())

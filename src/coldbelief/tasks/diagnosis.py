@@ -17,7 +17,7 @@ from coldbelief.estimators.dbn import DBNClassifier
 from coldbelief.estimators.protocols import Classifier, ModelInputs, Predictor
 from coldbelief.labels import positive_class, spelling_key
 from coldbelief.metrics.classification import Scorer
-from coldbelief.metrics.measures import ACCURACY
+from coldbelief.metrics.measures import ACCURACY, BALANCED_ACCURACY
 from coldbelief.needs import ImageFormat
 from coldbelief.sequences import Cases, SlideLike
 from coldbelief.tasks.linear_baseline import MAX_ROWS, LinearBaseline, penalties_for
@@ -34,6 +34,7 @@ class Diagnosis(Task[Classifier, LinearBaseline]):
 
     name = "diagnosis"
     measure = ACCURACY
+    headline = BALANCED_ACCURACY
     baseline_type = LinearBaseline
     pools_images = False
     target_options = "labels, not --time and --event"

@@ -36,6 +36,7 @@ class Prognosis(Task[SurvivalModel, CoxBaseline]):
 
     name = "prognosis"
     measure = C_INDEX
+    headline = C_INDEX
     baseline_type = CoxBaseline
     pools_images = True
     target_options = "--time and --event"

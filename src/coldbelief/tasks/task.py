@@ -45,6 +45,11 @@ class Task(ABC, Generic[ModelType, BaselineType]):
 
     name: ClassVar[str]
     measure: ClassVar[Measure]
+    """The figure that a search improves."""
+
+    headline: ClassVar[Measure]
+    """The figure that a study is judged by."""
+
     baseline_type: ClassVar[type]
     """A data class of arrays, which a run folder stores."""
 

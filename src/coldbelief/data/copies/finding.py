@@ -21,12 +21,12 @@ _MIN_VOTING_CORRELATION = 0.85  # Of patterns.
 
 
 def find_copies(fingerprints: np.ndarray) -> np.ndarray:
-    """A cluster number, from 0, for each row of fingerprints. A copy of a copy is in the same cluster."""
+    """Return a cluster number, from 0, for each row of fingerprints. A copy of a copy is in the same cluster."""
     return _search(fingerprints, np.arange(len(fingerprints)))
 
 
 def copies_of(fingerprints: np.ndarray, known: np.ndarray) -> np.ndarray:
-    """Whether each image is a copy of a known one, or a copy of such a copy."""
+    """Mark each image that is a copy of a known one, or a copy of such a copy."""
     # The known images start in one cluster, so they are never compared with each other.
     start = np.r_[np.zeros(len(known), int), 1 : len(fingerprints) + 1]
     clusters = _search(np.concatenate([known, fingerprints]), start)
@@ -34,16 +34,16 @@ def copies_of(fingerprints: np.ndarray, known: np.ndarray) -> np.ndarray:
 
 
 def _search(fingerprints: np.ndarray, clusters: np.ndarray) -> np.ndarray:
-    """Joins those of the given clusters that hold copies of each other."""
+    """Join those of the given clusters that hold copies of each other."""
     if len(fingerprints) < 2:
         return clusters
     records, rng = np.ascontiguousarray(fingerprints).view(RECORD)[:, 0], np.random.default_rng(0)
     _, distinct, twins = np.unique(records["digest"], return_index=True, return_inverse=True)
-    clusters = _joined(clusters, np.c_[np.arange(len(records)), distinct[twins]])
+    clusters = joined(clusters, np.c_[np.arange(len(records)), distinct[twins]])
 
     for _ in range(_N_SPECTRUM_HASHES):
         pairs, correlations = _neighbours(records["spectrum"][:, None], distinct, clusters, rng)
-        clusters = _joined(clusters, pairs[correlations > _MIN_CORRELATION])
+        clusters = joined(clusters, pairs[correlations > _MIN_CORRELATION])
 
     spotted = distinct[records["arrows"][distinct, MIN_SPOTS - 1].any(-1)]
     if len(spotted) < 2:
@@ -51,13 +51,13 @@ def _search(fingerprints: np.ndarray, clusters: np.ndarray) -> np.ndarray:
     tried = np.empty(0, int)
 
     def join_aligned(pairs: np.ndarray) -> None:
-        """Tries the first pair of each image that is neither joined nor tried yet."""
+        """Try the first pair of each image that is neither joined nor tried yet."""
         nonlocal clusters, tried
         codes = np.sort(pairs) @ [len(records), 1]
         is_new = (clusters[pairs[:, 0]] != clusters[pairs[:, 1]]) & ~np.isin(codes, tried)
         codes = np.unique(codes[is_new][np.unique(pairs[is_new], return_index=True)[1] // 2])
         pairs, tried = np.c_[np.divmod(codes, len(records))], np.r_[tried, codes]
-        clusters = _joined(clusters, pairs[_in_batches(lambda batch: spots_line_up(*records[batch.T]), pairs, 32)])
+        clusters = joined(clusters, pairs[_in_batches(lambda batch: spots_line_up(*records[batch.T]), pairs, 32)])
 
     for nearest in _nearest_palettes(records["palette"][spotted], rng):
         join_aligned(np.c_[spotted, spotted[nearest]])
@@ -66,7 +66,8 @@ def _search(fingerprints: np.ndarray, clusters: np.ndarray) -> np.ndarray:
     return clusters
 
 
-def _joined(clusters: np.ndarray, pairs: np.ndarray) -> np.ndarray:
+def joined(clusters: np.ndarray, pairs: np.ndarray) -> np.ndarray:
+    """Renumber the rows' clusters, so that the two rows of each pair are in the same one."""
     links = sparse.coo_array((np.ones(len(pairs)), tuple(clusters[pairs.T])), shape=(clusters.max() + 1,) * 2)
     return sparse.csgraph.connected_components(links, directed=False)[1][clusters]
 
@@ -76,7 +77,7 @@ def _in_batches(function: Callable[[np.ndarray], np.ndarray], rows: np.ndarray, 
 
 
 def _nearest_palettes(palettes: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    """A row for each image's nearest neighbour, a row for its second nearest, and so on."""
+    """Return a row for each image's nearest neighbour, a row for its second nearest, and so on."""
     palettes = palettes.reshape(len(palettes), -1).astype(float)
     directions, spreads, _ = np.linalg.svd(palettes - palettes.mean(0), full_matrices=False)
     # The faint directions, which hold the hue, count for more. Equal points would make the tree quadratic.
@@ -88,7 +89,7 @@ def _nearest_palettes(palettes: np.ndarray, rng: np.random.Generator) -> np.ndar
 def _neighbours(
     vectors: np.ndarray, images: np.ndarray, clusters: np.ndarray, rng: np.random.Generator
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Pairs of images in different clusters whose vectors are adjacent when sorted by a random hash, and the cosines.
+    """Pair images of different clusters whose vectors a random hash sorts side by side, and give the cosines.
 
     ``vectors`` has shape (all images, vectors of an image, length). Each bit of the hash is the side of a plane.
     """
@@ -109,7 +110,7 @@ def _neighbours(
 def _pairs_sharing_spots(
     patterns: np.ndarray, images: np.ndarray, clusters: np.ndarray, rng: np.random.Generator
 ) -> np.ndarray:
-    """Pairs of images, the likeliest first."""
+    """List pairs of images with like spots, the likeliest first."""
     votes = sparse.csr_array((len(clusters),) * 2)
     for _ in range(_N_HASHES):
         pairs, cosines = _neighbours(patterns, images, clusters, rng)

@@ -52,6 +52,10 @@ def names_a_group(name: str) -> bool:
     return bool(_GROUP_NAME.fullmatch(plain(name)))
 
 
+def names_a_patient(name: str) -> bool:
+    return names_a_group(name) and not plain(name).startswith("group")
+
+
 def group_like(table: pd.DataFrame) -> list[str]:
     return [column for column in table.columns if names_a_group(column)]
 

@@ -23,6 +23,7 @@ class Described(NamedTuple):
     grouped_by: str | None
     roles: dict[str, str]
     groups_guessed: bool
+    groups_are_patients: bool = False
 
 
 def describe_rows(source: Path, table: pd.DataFrame, paths: pd.Series, asked: Columns, target: Target) -> Described:
@@ -54,7 +55,8 @@ def describe_rows(source: Path, table: pd.DataFrame, paths: pd.Series, asked: Co
         rows["mpp"] = scales
     if column := columns.find_column(source, others, None, _MPP_NAMES):
         roles["mpp"] = column
-    return Described(rows.reset_index(drop=True), grouped_by, roles, guessed)
+    are_patients = bool(asked.group_pattern) or columns.names_a_patient(roles.get("group", ""))
+    return Described(rows.reset_index(drop=True), grouped_by, roles, guessed, are_patients)
 
 
 def read_scales(source: Path, table: pd.DataFrame, default: float | None) -> pd.Series | None:

@@ -16,7 +16,7 @@ from coldbelief.imaging.formatting import as_floats
 from coldbelief.labels import is_negative
 from coldbelief.metrics.classification import Scorer
 from coldbelief.sequences import Images
-from coldbelief.studies.fitting import fit_split
+from coldbelief.studies.fitting import fit_split, sides_of
 from coldbelief.studies.study import Study
 from coldbelief.tasks.diagnosis import probabilities_of
 from coldbelief.tasks.recipe import Recipe
@@ -44,7 +44,9 @@ def choose_images(data: Dataset) -> Dataset:
 def lung_experiment(data: Dataset, recipe: Recipe, checkpoint: Path | None) -> dict[str, Any]:
     """The convolutional DBN, beside the colour baseline and the paper's network on 6x6 grey pixels."""
     study = Study.of(data, recipe)
-    split, inputs = train_split(data, None, recipe.seed), study.inputs
+    data, inputs = study.data, study.inputs
+    split = train_split(data, None, recipe.seed)
+    split = replace(split, part=sides_of(study, split))
     train, held, test = (split.rows(part) for part in ("train", "validation", "test"))
     fitted, labels = fit_split(study, split, recipe.seed, checkpoint), data.rows["label"].to_numpy(str)
 
