@@ -7,10 +7,13 @@ from typing import Any
 
 from coldbelief.errors import InputError
 
-_NEGATIVE = re.compile(
-    r"(?<![a-z])(benign|normal|healthy|negative|neg|control|low|not?|n|false)(?![a-z])|^non(?!.?small)|^(0|-1)$",
-    re.IGNORECASE,
+# Whole names only, in lower case and with single spaces between their words.
+_NOTHING_FOUND = re.compile(
+    r"(lung )?(benign|normal|healthy)( lung)?( tissue| controls?)?|lung n|negative|neg|controls?|background"
+    r"|(no|non|not) ?(tumou?r|cancer(ous)?|nodule|malignant|neoplastic|lesion|finding)s?"
 )
+# These mean the same only as one of two answers. Among more classes they are grades or codes.
+_NO = {"no", "n", "false", "low", "0", "-1"}
 
 
 def spelling_key(text: str) -> str:
@@ -19,25 +22,39 @@ def spelling_key(text: str) -> str:
     return re.sub(r"^(-?\d+)[.,]0$", r"\1", " ".join(words).removesuffix("."))
 
 
-def is_negative(label: Any) -> bool:
-    return bool(_NEGATIVE.search(str(label)))
+def means_nothing_found(label: Any, n_classes: int) -> bool:
+    """Tell whether a class's whole name, such as benign, says that nothing was found. A word within it never does."""
+    name = spelling_key(str(label))
+    return (n_classes == 2 and name in _NO) or bool(_NOTHING_FOUND.fullmatch(" ".join(re.split(r"[\s_-]+", name))))
 
 
-def positive_class(classes: Sequence[Any], asked: Any = None) -> Any:
-    """Of two classes, the one that is not named as benign, or else the last. With more, there is none."""
+def class_named(classes: Sequence[Any], asked: Any, option: str) -> Any:
+    """Find a class by its name in any spelling, or refuse the ``option`` that gave the name."""
+    matches = [name for name in classes if spelling_key(str(name)) == spelling_key(str(asked))]
+    if not matches:
+        raise InputError(f"{option} must name one of the classes {list(classes)}, not {asked!r}.")
+    return matches[0]
+
+
+def positive_class(classes: Sequence[Any], asked: Any = None, background: Any = "auto") -> Any:
+    """Of two classes, return the one that is not the background, or else the last. Of more, there is none."""
+    if asked is not None and len(classes) != 2:
+        raise InputError(f"--positive must name one of exactly two classes; here they are {list(classes)}.")
     if asked is not None:
-        matches = [name for name in classes if str(name).casefold() == str(asked).casefold()]
-        if not matches or len(classes) != 2:
-            raise InputError(f"--positive must name one of exactly two classes; here they are {list(classes)}.")
-        return matches[0]
+        return class_named(classes, asked, "--positive")
     if len(classes) != 2:
         return None
-    return classes[0] if is_negative(classes[1]) and not is_negative(classes[0]) else classes[1]
+    return classes[0] if background_class(classes, None, background) == classes[1] else classes[1]
 
 
-def background_class(classes: Sequence[Any], positive: Any = None) -> Any:
-    """The class that means "nothing was found", if the names, or the choice of a positive class, show one."""
+def background_class(classes: Sequence[Any], positive: Any = None, asked: Any = "auto") -> Any:
+    """Return the class that means that nothing was found, or None if there is none.
+
+    Unless one is ``asked`` for, it is the other of two beside a given ``positive`` class, or the only one so named.
+    """
+    if asked != "auto":
+        return None if asked is None else class_named(classes, asked, "--background")
     if positive is not None:
         return next(name for name in classes if name != positive_class(classes, positive))
-    negatives = [name for name in classes if is_negative(name)]
-    return negatives[0] if len(negatives) == 1 else None
+    named = [name for name in classes if means_nothing_found(name, len(classes))]
+    return named[0] if len(named) == 1 else None

@@ -1,15 +1,14 @@
 """Telling stained tissue from glass by its colour. Images are RGB, with the channels last."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from enum import IntEnum
 
 import numpy as np
 
 # Haematoxylin and eosin both absorb green most; glass, dust, shadows and green ink do not.
 _LEAST_TINT = 12
-_DARKEST_GLASS = 170
+DARKEST_GLASS = 170
 _LEAST_TISSUE = 0.01
-_SOME_GLASS = 0.1
 _FLATTEST = 3.0
 
 
@@ -19,7 +18,6 @@ class Content(IntEnum):
     TISSUE = 0
     UNSTAINED = 1
     BLANK = 2
-    PARTLY_GLASS = 3
 
 
 def tissue_mask(pixels: np.ndarray) -> np.ndarray:
@@ -33,22 +31,32 @@ def tissue_mask(pixels: np.ndarray) -> np.ndarray:
     return mask
 
 
-def contents_of(images: Iterable[np.ndarray], stained: bool) -> np.ndarray:
-    """Return the `Content` of each float image. To a model that is not of stained tissue, all are tissue."""
-    return np.array([_content(image) if stained else Content.TISSUE for image in images], np.uint8)
+def off_glass(floats: np.ndarray) -> np.ndarray:
+    """Mark the pixels of a float image that are not glass, which is bright and has next to no stain.
+
+    If hardly any are, all are marked, so that statistics of the marked pixels always exist.
+    """
+    green = floats[..., 1]
+    tint = np.maximum(floats[..., 0], floats[..., 2]) - green
+    marked = (green < DARKEST_GLASS / 255) | (tint >= _LEAST_TINT / 255)
+    return marked if marked.mean() >= _LEAST_TISSUE else np.ones_like(marked)
 
 
-def _content(floats: np.ndarray) -> Content:
-    """Judge one tile or field. It is blank if it shows bright glass and next to nothing else."""
+def content_of(floats: np.ndarray, stained: bool) -> tuple[Content, float]:
+    """Judge one tile or field, and return the share of it that is not glass.
+
+    It is blank if it shows bright glass and next to nothing else. To a model that is not of stained tissue, every
+    image is wholly tissue.
+    """
+    if not stained:
+        return Content.TISSUE, 1.0
     sample = floats[::3, ::3] * 255
     green = sample[:, :, 1]
-    share = (_is_tinted(sample) & (green < green.max() - 8)).mean()
-    if green.mean() >= _DARKEST_GLASS and (green.std() < _FLATTEST or share < _LEAST_TISSUE):
-        return Content.BLANK
-    if share < _LEAST_TISSUE:
-        return Content.UNSTAINED
-    glass = ~_is_tinted(sample) & (green > _DARKEST_GLASS)
-    return Content.PARTLY_GLASS if glass.mean() > _SOME_GLASS else Content.TISSUE
+    stained_share = (_is_tinted(sample) & (green < green.max() - 8)).mean()
+    if green.mean() >= DARKEST_GLASS and (green.std() < _FLATTEST or stained_share < _LEAST_TISSUE):
+        return Content.BLANK, 0.0
+    content = Content.UNSTAINED if stained_share < _LEAST_TISSUE else Content.TISSUE
+    return content, float(off_glass(floats[::3, ::3]).mean())
 
 
 def looks_stained(images: Sequence[np.ndarray]) -> bool:

@@ -1,5 +1,6 @@
 """The convolutional deep belief network."""
 
+import copy
 from collections.abc import Sequence
 from dataclasses import asdict
 from numbers import Integral, Real
@@ -16,13 +17,14 @@ from coldbelief.errors import InputError
 from coldbelief.estimators.constraints import Interval, StrOptions
 from coldbelief.estimators.conv_stack import MAX_FILTERS, N_FILTERS, layer_shapes, pretrain_stack
 from coldbelief.estimators.protocols import ROWS_AT_ONCE, PlainFeatures
-from coldbelief.estimators.stack import StackClassifier, check_sizes
+from coldbelief.estimators.stack import StackClassifier, check_sizes, known_labels
 from coldbelief.imaging.crop_task import CropTask, Viewer
+from coldbelief.imaging.familiarity import reasons_for
 from coldbelief.imaging.filters import random_patches
 from coldbelief.imaging.formatting import as_floats, read_formatted, survey_format
 from coldbelief.imaging.position import PositionScorer, Sweep
 from coldbelief.imaging.scorers import ImageScorer
-from coldbelief.imaging.slide_reading import TileMap, judge_tiles
+from coldbelief.imaging.slide_reading import TileMap, Tiles, judge_cases
 from coldbelief.imaging.store import digests_of, is_stained, stored
 from coldbelief.imaging.texture import RawColourScorer, SecondLookScorer, TextureScorer
 from coldbelief.imaging.views import random_views
@@ -30,11 +32,13 @@ from coldbelief.labels import background_class, positive_class
 from coldbelief.learning.batches import stream, updates_per_epoch
 from coldbelief.learning.checkpoint import Checkpoint, Tensors, nest, unnest
 from coldbelief.learning.finetune import Schedule, finetune
+from coldbelief.learning.pooling import PoolingRule, alarm_levels
 from coldbelief.learning.threads import parallel_map, reproducible_threads
 from coldbelief.learning.thresholds import choose_threshold
 from coldbelief.models import Model
 from coldbelief.needs import ImageFormat, Needs
 from coldbelief.sequences import Cases, Images, SlideLike, holds_slides
+from coldbelief.status import Assessment
 
 _LARGEST_PATCH = 96
 _FEWEST_CHECKS = 4
@@ -74,7 +78,10 @@ class ConvDBNClassifier(StackClassifier):
     stain : bool or "auto"
         Whether to prepare for other laboratories' stains. ``"auto"`` does if the images are pink or purple.
     positive : optional
-        Of two classes, the one to be found. By default, the one that is not named as benign, or else the last.
+        Of two classes, the one to be found. By default, the one that is not the background, or else the last.
+    background : label, None or "auto"
+        The class that means that nothing was found, against which a few suspect tiles or fields decide a case.
+        ``"auto"`` is the other of two beside a given ``positive``, or else a class with a name such as benign.
     sensitivity : float, optional
         Of two classes, call the positive one from the probability that finds this share of it in validation data.
         Without it, a model that keeps position takes the best balanced accuracy, and any other the likelier class.
@@ -89,6 +96,7 @@ class ConvDBNClassifier(StackClassifier):
     Attributes
     ----------
     classes_ : ndarray
+    positive_, background_ : label or None
     image_format_ : ImageFormat
     threshold_ : float or None
         The probability from which `predict` calls the positive class.
@@ -131,6 +139,7 @@ class ConvDBNClassifier(StackClassifier):
         augment: bool = True,
         stain: bool | str = "auto",
         positive: Any = None,
+        background: Any = "auto",
         sensitivity: float | None = None,
         mpp: float | None = None,
         window: tuple[float, float] | None = None,
@@ -150,6 +159,7 @@ class ConvDBNClassifier(StackClassifier):
         self.augment = augment
         self.stain = stain
         self.positive = positive
+        self.background = background
         self.sensitivity = sensitivity
         self.mpp = mpp
         self.window = window
@@ -178,7 +188,9 @@ class ConvDBNClassifier(StackClassifier):
         self._forget()
         given = Images.of(X)
         labels = self._encode_labels(y, len(given))
-        if self._positive_index is None and self.sensitivity is not None:
+        self.positive_ = positive_class(self.classes_.tolist(), self.positive, self.background)
+        self.background_ = background_class(self.classes_.tolist(), self.positive, self.background)
+        if self.positive_ is None and self.sensitivity is not None:
             raise InputError(f"A sensitivity needs exactly two classes, and there are {len(self.classes_)}.")
         image_format = self._format_for(given)
         shapes = self._shapes(image_format)
@@ -204,19 +216,35 @@ class ConvDBNClassifier(StackClassifier):
             self._finetune(scorer, CropTask(images, labels, held, held_labels, viewer), seed, folder)
             scorer, held_logits = self._fit_scorer(scorer, images, labels, held, held_labels, seed, folder)
         self.threshold_ = self._choose_threshold(scorer, held_logits, held_labels)
+        self.alarm_levels_: np.ndarray | None = alarm_levels(held_logits, held_labels)
         self.scorer_, self.blend_ = scorer, scorer.blend
         return self
 
-    def assess(self, X: Any) -> tuple[np.ndarray, np.ndarray]:
-        """Return the probabilities, and each input's status: ``"ok"``, ``"unfamiliar"`` or ``"no_tissue"``.
+    def adapt(self, X: Any, y: Any, groups: Any = None, *, X_unlabelled: Any = None) -> Self:
+        """Return a copy of the model that also knows the laboratory which these images come from.
 
-        The probabilities mean something only where the status is ``"ok"``.
+        They need labels of at least two of the model's classes. ``X_unlabelled`` only widens what is familiar.
+        Images that are more like the training data keep their probabilities.
         """
         check_is_fitted(self)
         if holds_slides(X):
-            return judge_tiles(Cases.of(X), self.map_tiles, self.classes_, self.background_)
-        logits, status = self.scorer_.score_images(Images.of(X))
-        return softmax(logits, axis=1), status
+            raise InputError("This model learned from labelled fields or tiles, so it adapts to those and not slides.")
+        images, unlabelled = (stored(Images.of(each), self.image_format_) for each in (X, X_unlabelled))
+        labels = known_labels(self.classes_, y, len(images))
+        adapted = copy.copy(self)
+        adapted.scorer_ = copy.deepcopy(self.scorer_)
+        seed, _ = self._seed_and_checkpoint(None)
+        with reproducible_threads():
+            adapted.scorer_.adapt(images, labels, self._groups_or_rows(groups, len(images)), unlabelled, seed)
+        return adapted
+
+    def examine(self, X: Any) -> Assessment:
+        """Return the ``probabilities``, each input's ``status``, and the ``reason`` for any that is not ``"ok"``."""
+        check_is_fitted(self)
+        if holds_slides(X):
+            return judge_cases(Cases.of(X), self._read_tiles, self.pooling_rule_)
+        found = self.scorer_.score_images(Images.of(X))
+        return Assessment(softmax(found["logits"], axis=1), reasons_for(found["causes"]))
 
     def predict(self, X: Any) -> np.ndarray:
         return self.call(self.predict_proba(X))
@@ -230,7 +258,7 @@ class ConvDBNClassifier(StackClassifier):
     def map_tiles(self, slide: SlideLike) -> TileMap:
         """Score each tile of a slide."""
         check_is_fitted(self)
-        return self.scorer_.score_slide(slide)
+        return self._read_tiles(slide).map
 
     def sweep(self, image: np.ndarray) -> Sweep:
         """Score every patch of one image, in a single orientation. The image has the training patches' scale."""
@@ -293,8 +321,8 @@ class ConvDBNClassifier(StackClassifier):
         return self.scorer_.network.first_filters()
 
     @property
-    def background_(self) -> Any:
-        return background_class(self.classes_.tolist(), self.positive)
+    def pooling_rule_(self) -> PoolingRule:
+        return PoolingRule.of(self.classes_, self.background_, self.alarm_levels_, self.call, self.threshold_)
 
     def __sklearn_is_fitted__(self) -> bool:
         return hasattr(self, "scorer_")
@@ -306,12 +334,14 @@ class ConvDBNClassifier(StackClassifier):
 
     @property
     def _positive_index(self) -> int | None:
-        classes = self.classes_.tolist()
-        positive = positive_class(classes, self.positive)
-        return None if positive is None else classes.index(positive)
+        return None if self.positive_ is None else self.classes_.tolist().index(self.positive_)
+
+    def _read_tiles(self, slide: SlideLike) -> Tiles:
+        tiles = self.scorer_.score_slide(slide)
+        return Tiles(tiles["corners"], reasons_for(tiles["causes"]), np.array(tiles["logits"]), tiles["tissue"])
 
     def _logits(self, X: Any) -> np.ndarray:
-        return np.log(self.assess(X)[0].clip(1e-300))
+        return np.log(self.examine(X).probabilities.clip(1e-300))
 
     def _shapes(self, image_format: ImageFormat) -> list[Model]:
         check_sizes("n_filters", self.n_filters, MAX_FILTERS)
@@ -360,12 +390,11 @@ class ConvDBNClassifier(StackClassifier):
         checkpoint = self._later_checkpoint(folder, "readout")
         if saved := checkpoint.load():
             scorer = self._scorer(_KINDS[int(saved["kind"])], scorer.format, scorer.stained)
-            scorer.load_state_dict(unnest(saved, "scorer"))
-            scorer.blend = saved["blend"].numpy()
+            scorer.restore(unnest(saved, "scorer"))
             return scorer, saved["logits"].numpy()
         scorer, held_logits = scorer.fit(images, labels, held, held_labels, seed)
-        results = {"kind": _KINDS.index(scorer.kind), "blend": scorer.blend, "logits": held_logits}
-        checkpoint.save(nest(scorer=scorer.state_dict()) | {name: torch.tensor(each) for name, each in results.items()})
+        results = {"kind": _KINDS.index(scorer.kind), "logits": held_logits}
+        checkpoint.save(nest(scorer=scorer.tensors()) | {name: torch.tensor(each) for name, each in results.items()})
         return scorer, held_logits
 
     def _choose_threshold(self, scorer: ImageScorer, logits: np.ndarray, labels: np.ndarray) -> float | None:
@@ -376,20 +405,23 @@ class ConvDBNClassifier(StackClassifier):
         return choose_threshold(log_odds, labels == positive, self.sensitivity)
 
     def _export(self) -> tuple[Tensors, dict[str, Any]]:
-        tensors = {**self.scorer_.state_dict(), "pretrained_filters": torch.from_numpy(self.pretrained_filters_)}
+        tensors = {**self.scorer_.tensors(), "pretrained_filters": torch.from_numpy(self.pretrained_filters_)}
         own = {
             "scorer": self.scorer_.kind,
             "image_format": asdict(self.image_format_),
             "stained": self.scorer_.stained,
             "threshold": self.threshold_,
+            "positive": self.positive_,
+            "background": self.background_,
+            "alarm_levels": self.alarm_levels_,
         }
         return tensors, self._export_shared() | own
 
     def _restore(self, tensors: Tensors, fitted: dict[str, Any]) -> None:
         self._restore_shared(fitted)
         check_sizes("n_filters", self.n_filters, MAX_FILTERS)
-        self.threshold_ = fitted["threshold"]
+        self.threshold_, self.alarm_levels_ = fitted["threshold"], fitted["alarm_levels"]
+        self.positive_, self.background_ = fitted["positive"], fitted["background"]
         self.pretrained_filters_ = tensors.pop("pretrained_filters").numpy()
         self.scorer_ = self._scorer(fitted["scorer"], ImageFormat(**fitted["image_format"]), fitted["stained"])
-        self.scorer_.load_state_dict(tensors)
-        self.scorer_.blend = self.blend_
+        self.scorer_.restore(tensors)

@@ -10,6 +10,7 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 import torch
+from scipy.special import softmax
 from sklearn.utils.validation import check_is_fitted, validate_data
 from torch import Tensor, nn
 from torch.nn import functional
@@ -18,19 +19,22 @@ from coldbelief.errors import InputError
 from coldbelief.estimators.constraints import Interval, StrOptions
 from coldbelief.estimators.dense_stack import DenseStack
 from coldbelief.estimators.protocols import ROWS_AT_ONCE, PlainFeatures
-from coldbelief.estimators.stack import StackClassifier
+from coldbelief.estimators.stack import StackClassifier, known_labels
 from coldbelief.learning.bags import Bags, Examples, sample_of
 from coldbelief.learning.batches import stream, updates_per_epoch
 from coldbelief.learning.calibration import calibrate, calibrated_loss
 from coldbelief.learning.checkpoint import Tensors, nest, unnest
 from coldbelief.learning.dense import ACTIVATIONS, DenseNet
+from coldbelief.learning.familiarity.correction import Correction
+from coldbelief.learning.familiarity.tables import judge_rows
 from coldbelief.learning.finetune import Schedule, Shard, finetune
 from coldbelief.learning.linear import fit_logistic, linear_logits
+from coldbelief.learning.pooling import PoolingRule
 from coldbelief.learning.rows import NUMBERS, as_table
 from coldbelief.learning.threads import reproducible_threads
 from coldbelief.models import Model
 from coldbelief.needs import Needs
-from coldbelief.status import OK
+from coldbelief.status import Assessment
 
 _SHARDED_WEIGHTS = 100_000
 _ROWS_A_BAG = 32
@@ -147,8 +151,8 @@ class DBNClassifier(StackClassifier, DenseStack):
         seed, folder = self._seed_and_checkpoint(
             checkpoint, *contents, labels, self._group_codes(groups), held_labels, self.classes_ == self.background_
         )
-        self._check_groups(groups, len(X))
-        groups = np.arange(len(X)) if groups is None else self._group_codes(groups)
+        groups = self._groups_or_rows(groups, len(X))
+        self._fit_ranges(X, groups)
         given = X, labels, groups
         few = not isinstance(X, Bags) and len(X) < _ENOUGH_ROWS_A_FEATURE * X.shape[1]
         if X_val is None:
@@ -175,10 +179,23 @@ class DBNClassifier(StackClassifier, DenseStack):
         self.blend_ = blend
         return self
 
-    def assess(self, X: Any) -> tuple[np.ndarray, np.ndarray]:
-        """Return the probabilities, and each row's status."""
-        probabilities = self.predict_proba(X)
-        return probabilities, np.full(len(probabilities), OK)
+    def adapt(self, X: Any, y: Any, groups: Any = None, *, X_unlabelled: Any = None) -> Self:
+        """Return a copy of the model that also knows these rows' laboratory, as `ConvDBNClassifier.adapt` does."""
+        check_is_fitted(self, "blend_")
+        rows = self._validate(X)
+        others = rows[:0] if X_unlabelled is None else self._validate(X_unlabelled)
+        if isinstance(rows, Bags) or isinstance(others, Bags):
+            raise InputError("Adapting takes rows of features. For bags of tiles, adapt the TileDBN that reads them.")
+        labels, groups = known_labels(self.classes_, y, len(rows)), self._groups_or_rows(groups, len(rows))
+        with reproducible_threads():
+            correction = Correction.of_logits(self.blend_ @ self._scores(rows), rows, labels, groups)
+        return self._with_laboratory(rows, others, groups, correction)
+
+    def examine(self, X: Any) -> Assessment:
+        """Return the ``probabilities``, each row's ``status``, and a ``reason`` that names features out of range."""
+        check_is_fitted(self, "blend_")
+        logits, reasons = self._judged_logits(self._validate(X))
+        return Assessment(softmax(logits, axis=1), reasons)
 
     def plain_features(self, X: Any) -> PlainFeatures:
         """Return the standardised rows of a data frame, for the baseline."""
@@ -190,6 +207,11 @@ class DBNClassifier(StackClassifier, DenseStack):
     def needs_(self) -> Needs:
         check_is_fitted(self, "blend_")
         return Needs(self._column_names)
+
+    @property
+    def pooling_rule_(self) -> PoolingRule:
+        """A patient's rows are measurements of one thing, so they are averaged."""
+        return PoolingRule()
 
     def tile_evidence(self, features: Any) -> np.ndarray:
         """Each tile's own logits, of shape (tiles, classes). Those of a ``background`` class are zero."""
@@ -250,7 +272,17 @@ class DBNClassifier(StackClassifier, DenseStack):
 
     def _logits(self, X: Any) -> np.ndarray:
         check_is_fitted(self, "blend_")
-        return self.blend_ @ self._scores(self._validate(X))
+        X = self._validate(X)
+        # Only an adapted model's logits depend on where a row lies.
+        return self._judged_logits(X)[0] if len(self.laboratories_.known) > 1 else self.blend_ @ self._scores(X)
+
+    def _judged_logits(self, X: np.ndarray | Bags) -> tuple[np.ndarray, np.ndarray]:
+        """Return the logits of checked rows, and the reason for any that is declined."""
+        logits = self.blend_ @ self._scores(X)
+        if isinstance(X, Bags):
+            return logits, np.full(len(X), "", object)
+        laboratory, reasons = judge_rows(self.laboratories_, X, self._column_names)
+        return self.laboratories_.corrected(logits, lambda: X, laboratory), reasons
 
     def _export(self) -> tuple[Tensors, dict[str, Any]]:
         tensors, fitted = self._export_stack()

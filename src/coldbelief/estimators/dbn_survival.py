@@ -20,11 +20,12 @@ from coldbelief.grouping import deal
 from coldbelief.learning.bags import Bags, sample_of
 from coldbelief.learning.batches import stream, updates_per_epoch
 from coldbelief.learning.checkpoint import Checkpoint, Tensors, nest, unnest
+from coldbelief.learning.familiarity.correction import Correction
+from coldbelief.learning.familiarity.tables import judge_rows
 from coldbelief.learning.finetune import Schedule, finetune
 from coldbelief.learning.rows import as_table
 from coldbelief.learning.threads import reproducible_threads
 from coldbelief.needs import Needs
-from coldbelief.status import OK
 from coldbelief.survival.clinical import Covariates
 from coldbelief.survival.cox import Outcomes, blend, ridge_cox, survival_curves
 from coldbelief.survival.hazards import (
@@ -121,8 +122,7 @@ class DBNSurvival(DenseStack):
             raise InputError("DBNSurvival requires y to be passed, but the target y is None.")
         features, table = self._split(X, reset=True)
         outcomes = Outcomes.of(y, len(table))
-        self._check_groups(groups, len(table))
-        groups = np.arange(len(table)) if groups is None else self._group_codes(groups)
+        groups = self._groups_or_rows(groups, len(table))
         if len(np.unique(groups[outcomes.event])) < 2:
             raise InputError("Training needs events in at least two rows of different groups, not in one sample alone.")
         self.covariates_ = Covariates.fit(table, self._covariate_names, outcomes)
@@ -130,6 +130,7 @@ class DBNSurvival(DenseStack):
         summary = features.means() if isinstance(features, Bags) else features
         seed, folder = self._seed_and_checkpoint(checkpoint, summary, design, outcomes.time, outcomes.event, groups)
         self.ranks_ = Ranks.fit(summary)
+        self._fit_ranges(features if self.takes_bags_ else self._measurements(features, table), groups)
 
         with threadpool_limits(1, "blas"), reproducible_threads():
             folds = deal(groups, outcomes.event, [1 / N_FOLDS] * N_FOLDS, seed)
@@ -160,22 +161,41 @@ class DBNSurvival(DenseStack):
 
     def score(self, X: Any, y: Any) -> float:
         """Return Harrell's C-index, or NaN if no two rows can be compared."""
-        from lifelines.utils import concordance_index
-
-        risk = self.predict(X)
-        outcomes = Outcomes.of(y, len(risk))
-        try:
-            return float(concordance_index(outcomes.time, -risk, outcomes.event))
-        except ZeroDivisionError:
-            return np.nan
+        return c_index(self.predict(X), y)
 
     def forecast(self, X: Any, times: Sequence[float]) -> Forecast:
         """Return what `predict`, `feature_risk` and `predict_survival` give, in one pass."""
         features, table = self._split(X)
         feature_part = self._feature_part(features)
-        risk = feature_part + self.covariates_.design(table)[0] @ self.covariate_weights_
+        risk = feature_part + self._covariate_part(table)
         survival = survival_curves(risk, self.times_, self.baseline_hazard_, times)
-        return Forecast(np.full(len(risk), OK), risk, feature_part / self.feature_spread_, survival)
+        forecast = Forecast(np.full(len(risk), "", object), risk, feature_part / self.feature_spread_, survival)
+        if self.takes_bags_:
+            return forecast
+        rows, names = self._measurements(features, table), self.needs_.features
+        laboratory, reasons = judge_rows(
+            self.laboratories_, rows, None if names is None else [*names, *self._numeric_covariates]
+        )
+        corrected = self.laboratories_.corrected(risk[:, None], lambda: rows, laboratory)
+        return forecast._replace(reason=reasons).with_risk(corrected[:, 0])
+
+    def adapt(self, X: Any, y: Any, groups: Any = None, *, X_unlabelled: Any = None) -> Self:
+        """Return a copy of the model that also knows these rows' hospital, with its risks recalibrated there."""
+        features, table = self._split(X)
+        if self.takes_bags_:
+            raise InputError("Adapting takes rows of features. For bags of tiles, adapt the TileDBN that reads them.")
+        rows = self._measurements(features, table)
+        others = rows[:0] if X_unlabelled is None else self._measurements(*self._split(X_unlabelled))
+        return self._with_laboratory(rows, others, self._groups_or_rows(groups, len(rows)), self.recalibration(X, y))
+
+    def recalibration(self, X: Any, y: Any) -> Correction:
+        """Fit the slope and the level that the trained risks need in order to agree with these outcomes."""
+        features, table = self._split(X)
+        outcomes = Outcomes.of(y, len(table))
+        # The training data says nothing of the time after its last event.
+        event = outcomes.event & (outcomes.time <= self.times_[-1])
+        hazard = np.r_[0, self.baseline_hazard_][np.searchsorted(self.times_, outcomes.time, side="right")]
+        return Correction.of_risks(self._feature_part(features) + self._covariate_part(table), hazard, event)
 
     def regressors(self, X: Any) -> Regressors:
         """Return the features and covariates as the model's own linear parts see them."""
@@ -210,6 +230,18 @@ class DBNSurvival(DenseStack):
     @property
     def _covariate_names(self) -> list[str]:
         return [] if self.covariates is None else list(dict.fromkeys(self.covariates))
+
+    @property
+    def _numeric_covariates(self) -> list[str]:
+        return [name for name, kind in self.covariates_.kinds.items() if kind == "number"]
+
+    def _measurements(self, features: np.ndarray, table: pd.DataFrame) -> np.ndarray:
+        """Return all that has a range: the features, and then the covariates that are numbers."""
+        numbers = table[self._numeric_covariates].apply(pd.to_numeric, errors="coerce")
+        return np.c_[features, numbers.to_numpy(float, na_value=np.nan)]
+
+    def _covariate_part(self, table: pd.DataFrame) -> np.ndarray:
+        return self.covariates_.design(table)[0] @ self.covariate_weights_
 
     def _split(self, X: Any, reset: bool = False) -> tuple[Any, pd.DataFrame]:
         """Check the input, and return its features and a table that holds the covariates."""
@@ -291,6 +323,17 @@ class DBNSurvival(DenseStack):
         if len(self.mean_):
             self.network_ = Committee(self._sizes(1))
             self.network_.load_state_dict(unnest(tensors, "network"))
+
+
+def c_index(risk: np.ndarray, y: Any) -> float:
+    """Return Harrell's C-index of these risks, or NaN if no two outcomes can be compared."""
+    from lifelines.utils import concordance_index
+
+    outcomes = Outcomes.of(y, len(risk))
+    try:
+        return float(concordance_index(outcomes.time, -risk, outcomes.event))
+    except ZeroDivisionError:
+        return np.nan
 
 
 def _holds_text(column: pd.Series) -> bool:

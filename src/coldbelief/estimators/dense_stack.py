@@ -1,9 +1,10 @@
 """The stack of RBMs on rows or tiles that the dense classifier and the survival model both stand on."""
 
+import copy
 from collections.abc import Sequence
 from itertools import pairwise
 from numbers import Real
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import torch
@@ -18,6 +19,8 @@ from coldbelief.learning.bags import Bags, Examples
 from coldbelief.learning.batches import derive_seed, updates_per_epoch
 from coldbelief.learning.checkpoint import Checkpoint, Tensors, nest, unnest
 from coldbelief.learning.dense import DenseNet
+from coldbelief.learning.familiarity.correction import Correction
+from coldbelief.learning.familiarity.laboratories import Laboratories, Laboratory
 from coldbelief.learning.rows import NUMBERS, ArrayRows, as_table, holds_probabilities, mean_and_scale
 from coldbelief.models import BinaryRBM, GaussianRBM, RestrictedModel
 from coldbelief.samplers import Annealer
@@ -39,6 +42,7 @@ class DenseStack(Stack):
     rbms_: list[RBM]
     mean_: np.ndarray
     scale_: np.ndarray
+    laboratories_: Laboratories
 
     @property
     def _column_names(self) -> list[str] | None:
@@ -50,6 +54,20 @@ class DenseStack(Stack):
 
     def _examples(self, X: np.ndarray | Bags) -> Examples:
         return Examples(X, self.mean_, self.scale_)
+
+    def _fit_ranges(self, rows: np.ndarray | Bags, groups: np.ndarray) -> None:
+        """Record the ranges of features that are familiar. Bags are judged by the model that reads their tiles."""
+        judged = {} if isinstance(rows, Bags) else {"ranges": rows}
+        self.laboratories_ = Laboratories([Laboratory.cross_fitted(judged, groups)])
+
+    def _with_laboratory(
+        self, rows: np.ndarray, others: np.ndarray, groups: np.ndarray, correction: Correction
+    ) -> Self:
+        """Return a copy of the model that also knows these labelled rows' laboratory, and its unlabelled ``others``."""
+        groups = np.r_[groups, groups.max() + 1 + np.arange(len(others))]
+        adapted = copy.copy(self)
+        adapted.laboratories_ = self.laboratories_.with_new({"ranges": np.r_[rows, others]}, groups, correction)
+        return adapted
 
     def _validate_bags(self, bags: Bags, reset: bool) -> Bags:
         n_bags, width = bags.shape
@@ -112,6 +130,7 @@ class DenseStack(Stack):
 
     def _export_stack(self) -> tuple[Tensors, dict[str, Any]]:
         tensors = nest(**{f"rbm{depth}": rbm._export()[0] for depth, rbm in enumerate(self.rbms_)})
+        tensors |= nest(laboratories=self.laboratories_.tensors())
         return tensors | {"mean": torch.tensor(self.mean_), "scale": torch.tensor(self.scale_)}, {
             "rbms": [[rbm.visible, rbm.random_state] for rbm in self.rbms_],
             "pretraining": self.pretraining_,
@@ -121,6 +140,7 @@ class DenseStack(Stack):
     def _restore_stack(self, tensors: Tensors, fitted: dict[str, Any]) -> None:
         self.mean_, self.scale_ = tensors["mean"].numpy(), tensors["scale"].numpy()
         self.pretraining_, self.validation_losses_ = fitted["pretraining"], fitted["validation_losses"]
+        self.laboratories_ = Laboratories.from_tensors(unnest(tensors, "laboratories"))
         self.rbms_, sizes = [], self._sizes(1)
         for depth, (visible, seed) in enumerate(fitted["rbms"]):
             sampler = self.pretraining_[depth]["sampler"] if self.sampler == "auto" else self.sampler

@@ -2,17 +2,26 @@
 
 import inspect
 import json
+import re
 from pathlib import Path
 from typing import Any
+
+import torch
 
 import coldbelief
 from coldbelief.errors import InputError
 from coldbelief.estimators.base import FORMAT_VERSION, Estimator
-from coldbelief.learning.checkpoint import Tensors, read_tensors
+from coldbelief.labels import background_class, positive_class
+from coldbelief.learning.checkpoint import Tensors, nest, read_tensors
 from coldbelief.samplers.names import from_json
 
 MODEL_FILE = "model.safetensors"
 MAX_BYTES = 8_000_000_000
+# What made a class the negative one in format 1.
+_FORMAT_1_NEGATIVE = re.compile(
+    r"(?<![a-z])(benign|normal|healthy|negative|neg|control|low|not?|n|false)(?![a-z])|^non(?!.?small)|^(0|-1)$",
+    re.IGNORECASE,
+)
 
 
 def load(path: str | Path) -> Estimator:
@@ -55,19 +64,44 @@ def _unfitted(path: Path, description: dict[str, Any]) -> Estimator:
 
 
 def _from_format_1(tensors: Tensors, description: dict[str, Any]) -> Tensors:
-    """Name the kind of an image classifier's scorer, which format 1 left to be inferred from its tensors."""
-    if description["estimator"] != "ConvDBNClassifier":
+    """Lay out a model of format 1 as format 2 does, and change its description to match."""
+    if description["estimator"] not in ("ConvDBNClassifier", "TileDBN"):
         return tensors
-    uses_raw_colour = tensors.pop("colour_share") == 1
+    fitted = description["fitted"]
+    fitted["alarm_levels"] = None
+    prefix = "familiarity." if description["estimator"] == "ConvDBNClassifier" else "familiarity/"
+    region = {name.removeprefix(prefix): tensors.pop(name) for name in list(tensors) if name.startswith(prefix)}
+    familiarity = {f"familiarity/laboratories/0/signature/{name}": tensor for name, tensor in region.items()}
+    if description["estimator"] == "ConvDBNClassifier":
+        return _image_classifier_from_format_1(tensors, fitted, description["settings"]["positive"]) | familiarity
+    fitted["feature_check"] = "signature"
+    # A model of bags learned its background. Any other lets go of one that a word within its name had chosen.
+    if not fitted["reader"]["by_slide"] and _FORMAT_1_NEGATIVE.search(str(fitted["background"])):
+        fitted["background"] = background_class(fitted["head"]["fitted"]["classes"]["values"])
+    return tensors | familiarity
+
+
+def _image_classifier_from_format_1(tensors: Tensors, fitted: dict[str, Any], asked_positive: Any) -> Tensors:
+    classes = fitted["classes"]["values"]
+    fitted["background"] = background_class(classes, asked_positive)
+    fitted["positive"] = positive_class(classes, asked_positive)
+    if fitted["threshold"] is not None and asked_positive is None:
+        # The threshold belongs to the class that was positive then.
+        is_negative = [bool(_FORMAT_1_NEGATIVE.search(str(name))) for name in classes]
+        fitted["positive"] = classes[0] if is_negative == [False, True] else classes[1]
+
+    own = {"pretrained_filters": tensors.pop("pretrained_filters"), "ignores_glass": torch.tensor(False)}
+    own["blend"] = torch.tensor(fitted["blend"], dtype=torch.float64)
+    raw_weight = tensors.pop("colour_share")
     if "readout.weights" not in tensors:
-        kind = "position"
+        fitted["scorer"] = "position"
     elif "colour_readout.weights" not in tensors:
-        kind = "texture"
+        fitted["scorer"] = "texture"
     else:
-        kind = "raw colour" if uses_raw_colour else "second look"
-    description["fitted"]["scorer"] = kind
-    if kind == "second look":
-        return tensors
-    if kind == "raw colour":
+        fitted["scorer"] = "raw colour" if raw_weight == 1 else "second look"
+    if fitted["scorer"] == "second look":
+        return own | nest(weights={**tensors, "raw_weight": raw_weight})
+    if fitted["scorer"] == "raw colour":
         tensors |= {f"readout.{name}": tensors[f"colour_readout.{name}"] for name in ("weights", "bias")}
-    return {name: tensor for name, tensor in tensors.items() if not name.startswith(("palettes.", "colour_readout."))}
+    unused = ("palettes.", "colour_readout.")
+    return own | nest(weights={name: tensor for name, tensor in tensors.items() if not name.startswith(unused)})

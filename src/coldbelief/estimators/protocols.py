@@ -12,8 +12,10 @@ import numpy as np
 import pandas as pd
 
 from coldbelief.imaging.slide_reading import TileMap
+from coldbelief.learning.pooling import PoolingRule
 from coldbelief.needs import ImageFormat, Needs
 from coldbelief.sequences import Cases, SlideLike
+from coldbelief.status import Assessment
 
 ModelInputs: TypeAlias = pd.DataFrame | Cases
 ROWS_AT_ONCE = 2048
@@ -27,12 +29,19 @@ class PlainFeatures(NamedTuple):
 
 
 class Forecast(NamedTuple):
-    """A prognosis for each case, with NaN where it has no tissue. ``survival`` has shape (cases, times)."""
+    """A prognosis for each case, with NaN where it has no tissue. ``survival`` has shape (cases, times).
 
-    status: np.ndarray
+    ``reason`` says why a case is declined, and is "" if it is not.
+    """
+
+    reason: np.ndarray
     risk: np.ndarray
     feature_risk: np.ndarray
     survival: np.ndarray
+
+    def with_risk(self, risk: np.ndarray) -> "Forecast":
+        """Change each case's risk, and its survival with it."""
+        return self._replace(risk=risk, survival=self.survival ** np.exp(risk - self.risk)[:, None])
 
 
 class Regressors(NamedTuple):
@@ -62,6 +71,9 @@ class Predictor(Protocol):
 
     def fit(self, X: Any, y: Any, groups: Any = None, **options: Any) -> Self: ...
 
+    def adapt(self, X: Any, y: Any, groups: Any = None, *, X_unlabelled: Any = None) -> Self:
+        """Return a copy of the model that also knows the laboratory which these cases come from."""
+
     def set_params(self, **settings: Any) -> Self: ...
 
     def save(self, path: str | Path) -> None: ...
@@ -74,16 +86,19 @@ class Classifier(Predictor, Protocol):
     @property
     def classes_(self) -> np.ndarray: ...
 
+    background_: Any
+    """The class that means that nothing was found, or None."""
+
     @property
-    def background_(self) -> Any:
-        """The class that means that nothing was found, or None."""
+    def pooling_rule_(self) -> PoolingRule:
+        """The rule that turns the results of a patient's inputs into one."""
 
     @property
     def threshold_(self) -> float | None:
         """The probability from which the positive class is called. With None, the likeliest class is."""
 
-    def assess(self, X: ModelInputs) -> tuple[np.ndarray, np.ndarray]:
-        """Return each case's probabilities and its status."""
+    def examine(self, X: ModelInputs) -> Assessment:
+        """Return each case's probabilities, and any reason why it is declined."""
 
     def call(self, probabilities: np.ndarray) -> np.ndarray:
         """Choose a class for each row of probabilities."""

@@ -22,6 +22,7 @@ from coldbelief.models import Model
 from coldbelief.samplers import Annealer, Sampler
 from coldbelief.samplers.annealer import announce
 from coldbelief.samplers.names import name_of, opened, sampler_for
+from coldbelief.status import Assessment
 
 
 class Stack(Estimator):
@@ -43,6 +44,11 @@ class Stack(Estimator):
     @staticmethod
     def _group_codes(groups: Any) -> np.ndarray:
         return np.unique([] if groups is None else groups, return_inverse=True)[1]
+
+    def _groups_or_rows(self, groups: Any, n_rows: int) -> np.ndarray:
+        """Number the groups. Without any, each row is a group of its own."""
+        self._check_groups(groups, n_rows)
+        return np.arange(n_rows) if groups is None else self._group_codes(groups)
 
     @staticmethod
     def _check_groups(groups: Any, n_rows: int) -> None:
@@ -83,6 +89,18 @@ class StackClassifier(ClassifierMixin, Stack):
     @abstractmethod
     def _logits(self, X: Any) -> np.ndarray: ...
 
+    @abstractmethod
+    def examine(self, X: Any) -> Assessment:
+        """Return the ``probabilities``, each input's ``status``, and the ``reason`` for any that is not ``"ok"``."""
+
+    def assess(self, X: Any) -> tuple[np.ndarray, np.ndarray]:
+        """Return the probabilities, and each input's status: ``"ok"``, ``"unfamiliar"`` or ``"no_tissue"``.
+
+        The probabilities mean something only where the status is ``"ok"``.
+        """
+        found = self.examine(X)
+        return found.probabilities, found.status
+
     def predict_proba(self, X: Any) -> np.ndarray:
         """Probabilities of shape (rows, classes), in the order of ``classes_``, calibrated on validation data."""
         return softmax(self._logits(X), axis=1)
@@ -106,10 +124,7 @@ class StackClassifier(ClassifierMixin, Stack):
         return labels
 
     def _encode_validation(self, y_val: Any, n_rows: int) -> np.ndarray:
-        y_val = column_or_1d(y_val)
-        if len(y_val) != n_rows or not np.isin(y_val, self.classes_).all():
-            raise InputError("y_val needs one label for each row of X_val, from the classes in y.")
-        return np.searchsorted(self.classes_, y_val)
+        return known_labels(self.classes_, y_val, n_rows, "y_val")
 
     def _hold_out(self, labels: np.ndarray, groups: Any, seed: int) -> tuple[np.ndarray, np.ndarray]:
         """Training and validation rows. A class never loses its last group to validation."""
@@ -131,6 +146,14 @@ class StackClassifier(ClassifierMixin, Stack):
         self.classes_ = np.array(fitted["classes"]["values"], fitted["classes"]["dtype"])
         self.blend_ = np.array(fitted["blend"], float)
         self.pretraining_, self.validation_losses_ = fitted["pretraining"], fitted["validation_losses"]
+
+
+def known_labels(classes: np.ndarray, y: Any, n_rows: int, name: str = "y") -> np.ndarray:
+    """Number the labels of further rows by a model's classes."""
+    y = column_or_1d(y)
+    if len(y) != n_rows or not np.isin(y, classes).all():
+        raise InputError(f"{name} needs one label for each of {n_rows} rows, from the classes {classes.tolist()}.")
+    return np.searchsorted(classes, y)
 
 
 def describe_layer(sampler: Sampler, model: Model, history: History) -> dict[str, Any]:

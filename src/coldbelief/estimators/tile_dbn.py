@@ -1,13 +1,16 @@
 """The model of slides, of patients' sets of images, and of any images through a pretrained encoder."""
 
+import copy
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, replace
+from itertools import compress
 from numbers import Integral, Real
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 import pandas as pd
+from scipy.special import softmax
 from sklearn.base import clone, is_classifier
 from sklearn.metrics import accuracy_score
 from sklearn.utils import get_tags
@@ -18,32 +21,43 @@ from coldbelief.errors import InputError
 from coldbelief.estimators.constraints import Interval, StrOptions
 from coldbelief.estimators.conv_stack import MAX_FILTERS, N_FILTERS, layer_shapes, pretrain_stack
 from coldbelief.estimators.dbn import DBNClassifier
-from coldbelief.estimators.dbn_survival import DBNSurvival
+from coldbelief.estimators.dbn_survival import DBNSurvival, c_index
 from coldbelief.estimators.dense_stack import DenseStack
 from coldbelief.estimators.protocols import Forecast, PlainFeatures, Regressors
-from coldbelief.estimators.stack import Stack, check_sizes
+from coldbelief.estimators.stack import Stack, check_sizes, known_labels
 from coldbelief.imaging.convnet import TextureNet
 from coldbelief.imaging.crop_task import Viewer
 from coldbelief.imaging.encoders import load_encoder
-from coldbelief.imaging.familiarity import Familiarity
+from coldbelief.imaging.familiarity import Familiarity, reasons_for
 from coldbelief.imaging.formatting import format_image, read_formatted, survey_format
-from coldbelief.imaging.slide_reading import TileMap, judge_tiles, open_tiles, overall, statuses, tile_statuses
+from coldbelief.imaging.slide_reading import TileMap, Tiles, judge_cases, open_tiles
 from coldbelief.imaging.store import digests_of, is_stained, stored
 from coldbelief.imaging.tile_cache import read_entry
-from coldbelief.imaging.tile_features import EncoderSource, Extractor, FilterSource, StoredBags, TileReader
+from coldbelief.imaging.tile_features import (
+    EncoderSource,
+    Extractor,
+    FilterSource,
+    StoredBags,
+    TileReader,
+    Verdicts,
+    judge_entries,
+    judge_records,
+    sample_findings,
+)
 from coldbelief.labels import background_class
-from coldbelief.learning.bags import Bags, sample_of
+from coldbelief.learning.bags import Bags
 from coldbelief.learning.batches import stream
 from coldbelief.learning.checkpoint import Tensors, nest, unnest
+from coldbelief.learning.familiarity.correction import Correction
+from coldbelief.learning.pooling import PoolingRule, alarm_levels
 from coldbelief.learning.threads import reproducible_threads
 from coldbelief.needs import ImageFormat, Needs
 from coldbelief.progress import track
 from coldbelief.sequences import Cases, Images, SlideLike
-from coldbelief.status import OK
+from coldbelief.status import Assessment, status_for
 
 TILE_MICRONS, _TILE_PIXELS = 128.0, 128
 _SAMPLED_PARTS, _SAMPLED_IMAGES = 64, 512
-_CHECKED_TILES = 512
 
 
 class Prepared(NamedTuple):
@@ -108,6 +122,7 @@ class TileDBN(Stack):
 
     _LATER_SETTINGS = ("head",)
     _extractor: Extractor
+    alarm_levels_: np.ndarray | None
 
     def __init__(
         self,
@@ -145,11 +160,13 @@ class TileDBN(Stack):
         y_val: Any = None,
         X_unlabelled: Any = None,
         positive: Any = None,
+        background: Any = "auto",
         checkpoint: str | Path | None = None,
     ) -> Self:
         """``covariates`` is a data frame with a row for each case, for a survival head that names its columns.
 
-        ``positive`` and ``X_unlabelled`` are as for `ConvDBNClassifier`, and the rest as for the head's ``fit``.
+        ``positive``, ``background`` and ``X_unlabelled`` are as for `ConvDBNClassifier`, and the rest as for the
+        head's ``fit``.
         """
         self._check_settings()
         self._forget()
@@ -161,36 +178,51 @@ class TileDBN(Stack):
         head = clone(self.head)
         head.set_params(random_state=seed if head.random_state is None else head.random_state)
         with reproducible_threads():
-            self._fit_extractor(cases, unlabelled, seed, Path(checkpoint, "filters") if checkpoint else None)
+            sample = self._fit_extractor(cases, unlabelled, seed, Path(checkpoint, "filters") if checkpoint else None)
 
-        inputs = self._training_inputs(cases)
-        held = None if X_val is None else self._training_inputs(Cases.of(X_val))
+        entries, inputs = self._training_inputs(cases)
+        held_entries, held = ([], None) if X_val is None else self._training_inputs(Cases.of(X_val))
         options: dict[str, Any] = {"checkpoint": checkpoint and Path(checkpoint, "head")}
         if _classifies(self):
-            self.background_ = background_class(np.unique(y).tolist(), positive)
+            self.background_ = background_class(np.unique(y).tolist(), positive, background)
             options |= {"X_val": held, "y_val": y_val, "background": self.background_ if self.takes_bags_ else None}
             if len(unlabelled):
-                options["X_unlabelled"] = self._training_inputs(unlabelled)
+                options["X_unlabelled"] = self._training_inputs(unlabelled)[1]
         head.fit(inputs, y, groups, **options)
-        self._fit_familiarity(inputs, held, groups)
+        self._fit_familiarity(entries, held_entries, groups, sample, seed)
+        self.alarm_levels_ = None
+        if isinstance(head, DBNClassifier) and isinstance(held, np.ndarray) and len(held):
+            self.alarm_levels_ = alarm_levels(head.tile_evidence(held), known_labels(head.classes_, y_val, len(held)))
         self.head_ = head
         return self
+
+    def adapt(self, X: Any, y: Any, groups: Any = None, *, covariates: Any = None, X_unlabelled: Any = None) -> Self:
+        """Return a copy of the model that also knows these cases' laboratory, as `ConvDBNClassifier.adapt` does."""
+        check_is_fitted(self)
+        cases = Cases.of(X, covariates)
+        if cases.slides and not self.takes_bags_:
+            raise InputError("This model learned from labelled fields or tiles, so it adapts to those and not slides.")
+        entries, inputs = self._training_inputs(cases)
+        groups = self._groups_or_rows(groups, len(cases))
+        unlabelled = self._extractor.entries(Cases.of(X_unlabelled))
+        with reproducible_threads():
+            if isinstance(self.head_, DBNSurvival):
+                correction = self.head_.recalibration(inputs, y)
+            else:
+                labels = known_labels(self.classes_, y, len(cases))
+                correction = Correction.of_logits(self._head_logits(inputs), _means(inputs), labels, groups)
+            found, owners = sample_findings([*entries, *unlabelled])
+            groups = np.r_[groups, groups.max() + 1 + np.arange(len(unlabelled))]
+            adapted = copy.copy(self)
+            adapted.familiarity_ = self.familiarity_.with_new(found, groups[owners], correction)
+        return adapted
 
     def prepare(self, X: Any, covariates: Any = None) -> Prepared:
         """Return the head's inputs, for its other methods, and each case's status as in `ConvDBNClassifier.assess`."""
         check_is_fitted(self)
         cases = Cases.of(X, covariates)
-        entries = self._extractor.entries(cases)
-        status = np.empty(len(entries), "U10")
-        tissue = np.zeros(len(entries), bool)
-        with reproducible_threads():
-            for case, records in enumerate(map(read_entry, entries)):
-                sample = records[:: len(records) // _CHECKED_TILES + 1]
-                status[case] = overall(self._statuses(sample))
-                tissue[case] = len(records) > 0
-        kept = [entry for entry, has_any in zip(entries, tissue, strict=True) if has_any]
-        inputs = self._inputs(kept, None if cases.covariates is None else cases.covariates[tissue])
-        return Prepared(inputs, tissue, status)
+        inputs, tissue, verdicts = self._read(cases)
+        return Prepared(inputs, tissue, status_for(verdicts.reason))
 
     def predict(self, X: Any, covariates: Any = None) -> np.ndarray:
         """Return classes or risks. A case without tissue is refused; `assess` and `prepare` report it instead."""
@@ -198,45 +230,45 @@ class TileDBN(Stack):
             probabilities = self.predict_proba(X)
             _require_tissue(~np.isnan(probabilities[:, 0]))
             return self.call(probabilities)
-        inputs, tissue, _ = self.prepare(X, covariates)
-        _require_tissue(tissue)
-        return self.head_.predict(inputs)
+        risk = self.forecast(X, [], covariates).risk
+        _require_tissue(~np.isnan(risk))
+        return risk
 
     def score(self, X: Any, y: Any, covariates: Any = None) -> float:
         """Return the accuracy of a classifier, or the C-index of a survival model."""
         if _classifies(self):
             return float(accuracy_score(y, self.predict(X)))
-        inputs, tissue, _ = self.prepare(X, covariates)
-        _require_tissue(tissue)
-        return self.head_.score(inputs, y)
+        return c_index(self.predict(X, covariates), y)
 
     def map_tiles(self, slide: SlideLike) -> TileMap:
         """Score each tile of a slide."""
         check_is_fitted(self)
-        records = read_entry(self._extractor.slide_entry(slide))
-        if not len(records):
-            n_outputs = len(self.classes_) if _classifies(self) else 1
-            return TileMap(np.empty((0, 2), int), np.empty(0, str), np.empty((0, n_outputs)))
-        # Attention weighs every tile, so none is set aside.
-        status = np.full(len(records), OK) if self.takes_bags_ else self._statuses(records)
-        return TileMap(records["corners"], status, self.head_.tile_evidence(records["features"]))
+        return self._read_tiles(slide).map
+
+    @available_if(_classifies)
+    def examine(self, X: Any) -> Assessment:
+        """Return the ``probabilities``, each case's ``status``, and the ``reason`` for any that is not ``"ok"``."""
+        check_is_fitted(self)
+        cases = Cases.of(X)
+        if cases.slides and not self.takes_bags_:
+            return judge_cases(cases, self._read_tiles, self.pooling_rule_)
+        inputs, tissue, verdicts = self._read(cases)
+        probabilities = np.full((len(cases), len(self.classes_)), np.nan)
+        if tissue.any():
+            logits = self._corrected(self._head_logits(inputs), inputs, verdicts.laboratory[tissue])
+            probabilities[tissue] = softmax(logits, axis=1)
+        is_cleared = self.call(probabilities) == self.background_
+        return Assessment(probabilities, np.where(is_cleared, verdicts.reason_if_cleared, verdicts.reason))
 
     @available_if(_classifies)
     def assess(self, X: Any) -> tuple[np.ndarray, np.ndarray]:
         """Return the probabilities and each case's status, as `ConvDBNClassifier.assess` does."""
-        check_is_fitted(self)
-        cases = Cases.of(X)
-        if cases.slides and not self.takes_bags_:
-            return judge_tiles(cases, self.map_tiles, self.classes_, self.background_)
-        inputs, tissue, status = self.prepare(cases)
-        probabilities = np.full((len(status), len(self.classes_)), np.nan)
-        if tissue.any():
-            probabilities[tissue] = self.head_.predict_proba(inputs)
-        return probabilities, status
+        found = self.examine(X)
+        return found.probabilities, found.status
 
     @available_if(_classifies)
     def predict_proba(self, X: Any) -> np.ndarray:
-        return self.assess(X)[0]
+        return self.examine(X).probabilities
 
     @available_if(_classifies)
     def call(self, probabilities: np.ndarray) -> np.ndarray:
@@ -252,19 +284,21 @@ class TileDBN(Stack):
         inputs, tissue, _ = self.prepare(cases)
         features = np.full((len(cases), self.n_embedding_), np.nan, np.float32)
         if tissue.any():
-            means = inputs.means() if isinstance(inputs, Bags) else inputs
-            features[tissue] = means[:, : self.n_embedding_]
+            features[tissue] = _means(inputs)[:, : self.n_embedding_]
         return PlainFeatures("mean_tile" if self.takes_bags_ else "linear_probe", iter([features]))
 
     @available_if(_forecasts)
     def forecast(self, X: Any, times: Sequence[float], covariates: Any = None) -> Forecast:
-        """Return each case's status, risks and chances of survival, with NaN for a case without tissue."""
-        inputs, tissue, status = self.prepare(X, covariates)
-        risk, feature_risk = np.full((2, len(status)), np.nan)
-        survival = np.full((len(status), len(times)), np.nan)
+        """Return each case's risks and chances of survival, with NaN for a case without tissue."""
+        check_is_fitted(self)
+        inputs, tissue, verdicts = self._read(Cases.of(X, covariates))
+        risk, feature_risk = np.full((2, len(tissue)), np.nan)
+        survival = np.full((len(tissue), len(times)), np.nan)
         if tissue.any():
-            _, risk[tissue], feature_risk[tissue], survival[tissue] = self.head_.forecast(inputs, times)
-        return Forecast(status, risk, feature_risk, survival)
+            found = self.head_.forecast(inputs, times)
+            corrected = self._corrected(found.risk[:, None], inputs, verdicts.laboratory[tissue])
+            _, risk[tissue], feature_risk[tissue], survival[tissue] = found.with_risk(corrected[:, 0])
+        return Forecast(verdicts.reason, risk, feature_risk, survival)
 
     @available_if(_forecasts)
     def regressors(self, X: Any) -> Regressors:
@@ -288,6 +322,10 @@ class TileDBN(Stack):
     @property
     def classes_(self) -> np.ndarray:
         return self.head_.classes_
+
+    @property
+    def pooling_rule_(self) -> PoolingRule:
+        return PoolingRule.of(self.classes_, self.background_, self.alarm_levels_, self.call)
 
     @property
     def threshold_(self) -> float | None:
@@ -353,8 +391,8 @@ class TileDBN(Stack):
         folder = Path(str(self.encoder))
         return str(folder.resolve() if folder.is_dir() else self.encoder)
 
-    def _fit_extractor(self, cases: Cases, unlabelled: Cases, seed: int, checkpoint: Path | None) -> None:
-        """Decide how tiles are read, and load the encoder or pre-train the filters that describe them."""
+    def _fit_extractor(self, cases: Cases, unlabelled: Cases, seed: int, checkpoint: Path | None) -> Images:
+        """Decide how tiles are read, and load an encoder or pre-train filters. Return the tiles that were sampled."""
         image_format = self.format_for(cases)
         samples = [*self._sample(cases, image_format, seed), *self._sample(unlabelled, image_format, seed)]
         sampled = Images.of([image for sample in samples for image in sample])
@@ -365,7 +403,7 @@ class TileDBN(Stack):
             encoder = load_encoder(self._encoder_name)
             source = EncoderSource(self._encoder_name, encoder.digest, encoder.n_features, encoder.n_embedding)
             self._extractor, self._filter_records = Extractor(reader, source), []
-            return
+            return sampled
 
         check_sizes("n_filters", self.n_filters, MAX_FILTERS)
         network = TextureNet(image_format, self.n_filters, 1)
@@ -378,11 +416,12 @@ class TileDBN(Stack):
             viewer = Viewer(network, turns=True, restains=False)
             stack = pretrain_stack(viewer, [Images.of(normalised)], samplers, self.pretrain_updates, seed, folder)
         self._extractor, self._filter_records = Extractor(reader, FilterSource(network)), stack.records
+        return sampled
 
     def _sample(self, cases: Cases, image_format: ImageFormat, seed: int) -> Iterator[list[np.ndarray]]:
         """For some of the cases, yield a few formatted tiles of one slide, or a list of one image."""
         rng = stream(seed, "sample")
-        n_cases = _SAMPLED_PARTS if cases.slides or self.encoder else _SAMPLED_IMAGES
+        n_cases = _SAMPLED_PARTS if cases.slides else _SAMPLED_IMAGES
         chosen = rng.permutation(len(cases))[:n_cases].tolist()
         for case in track("Sampling tissue", chosen, len(chosen)):
             positions = cases.positions(case)
@@ -391,23 +430,27 @@ class TileDBN(Stack):
                 yield [read_formatted(cases.images, position, image_format)]
                 continue
             tiles = open_tiles(cases.slides[position], image_format)
-            places = rng.permutation(len(tiles))[: 1 if self.encoder else _SAMPLED_IMAGES // len(chosen)]
+            places = rng.permutation(len(tiles))[: _SAMPLED_IMAGES // len(chosen)]
             if len(places):
                 yield [format_image(tiles[place], image_format, case) for place in places.tolist()]
 
-    def _fit_familiarity(self, inputs: np.ndarray | Bags, held: np.ndarray | Bags | None, groups: Any) -> None:
-        """Without validation cases, every fifth group is set apart to choose the limit on."""
-        if held is None:
-            apart = self._group_codes(np.arange(len(inputs)) if groups is None else groups) % 5 == 4
-            inputs, held = inputs[~apart], inputs[apart]
-        self.familiarity_ = Familiarity(self._extractor.source.n_features)
-        with reproducible_threads():
-            self.familiarity_.fit(sample_of(inputs), sample_of(held) if len(held) else np.empty(0))
+    def _fit_familiarity(self, entries: list[Path], held: list[Path], groups: Any, sample: Images, seed: int) -> None:
+        """Without validation cases, every fifth group is set apart to choose the limits on."""
+        if not held:
+            is_apart = self._groups_or_rows(groups, len(entries)) % 5 == 4
+            entries, held = list(compress(entries, ~is_apart)), list(compress(entries, is_apart))
+        stained = self._extractor.reader.stained
+        self.familiarity_ = Familiarity(stained, "embedding" if self.encoder else "signature")
+        if held:
+            features, held_out = sample_findings(entries)[0]["features"], sample_findings(held)[0]
+            with reproducible_threads():
+                self.familiarity_ = self.familiarity_.fitted(features, sample, held_out, len(held), seed)
 
-    def _training_inputs(self, cases: Cases) -> np.ndarray | Bags:
+    def _training_inputs(self, cases: Cases) -> tuple[list[Path], np.ndarray | Bags]:
+        """Return each case's entry in the cache, and the head's inputs."""
         entries = self._extractor.entries(cases)
         _require_tissue(np.array([len(read_entry(entry)) > 0 for entry in entries]))
-        return self._inputs(entries, cases.covariates)
+        return entries, self._inputs(entries, cases.covariates)
 
     def _inputs(self, entries: list[Path], covariates: pd.DataFrame | None) -> np.ndarray | Bags:
         bags = StoredBags(entries)
@@ -416,20 +459,42 @@ class TileDBN(Stack):
         rows = [bags[case].mean(axis=0, dtype=np.float32) for case in range(len(bags))]
         return np.reshape(rows, (-1, self._extractor.source.n_features))
 
-    def _statuses(self, records: np.ndarray) -> np.ndarray:
-        judge = tile_statuses if len(records) > 1 else statuses
-        return judge(self.familiarity_(records["features"]), records["content"])
+    def _read(self, cases: Cases) -> tuple[np.ndarray | Bags, np.ndarray, Verdicts]:
+        """Return the head's inputs for the cases that have tissue, a mask of those, and the verdicts on all."""
+        entries = self._extractor.entries(cases)
+        tissue = np.array([len(read_entry(entry)) > 0 for entry in entries], bool)
+        covariates = None if cases.covariates is None else cases.covariates[tissue]
+        inputs = self._inputs(list(compress(entries, tissue)), covariates)
+        return inputs, tissue, judge_entries(self.familiarity_, entries)
+
+    def _read_tiles(self, slide: SlideLike) -> Tiles:
+        records = read_entry(self._extractor.slide_entry(slide))
+        if not len(records):
+            evidence = np.empty((0, len(self.classes_) if _classifies(self) else 1))
+            return Tiles(records["corners"], np.empty(0, object), evidence, records["tissue"])
+        with reproducible_threads():
+            laboratory, causes = judge_records(self.familiarity_, records)
+        evidence = self._corrected(self.head_.tile_evidence(records["features"]), records["features"], laboratory)
+        return Tiles(records["corners"], reasons_for(causes), evidence, records["tissue"])
+
+    def _head_logits(self, inputs: np.ndarray | Bags) -> np.ndarray:
+        return np.log(self.head_.predict_proba(inputs).clip(1e-300))
+
+    def _corrected(self, outputs: np.ndarray, inputs: np.ndarray | Bags, laboratory: np.ndarray) -> np.ndarray:
+        return self.familiarity_.laboratories.corrected(outputs, lambda: _means(inputs), laboratory)
 
     def _export(self) -> tuple[Tensors, dict[str, Any]]:
         head_tensors, head = self.head_._describe()
         source = self._extractor.source
         filters = source.network.state_dict() if isinstance(source, FilterSource) else {}
-        return nest(head=head_tensors, filters=filters, familiarity=self.familiarity_.state_dict()), {
+        return nest(head=head_tensors, filters=filters, familiarity=self.familiarity_.tensors()), {
             "head": head,
             "reader": asdict(self._extractor.reader),
             "encoder": asdict(source) if isinstance(source, EncoderSource) else None,
             "pretraining": self._filter_records,
             "background": getattr(self, "background_", None),
+            "alarm_levels": self.alarm_levels_,
+            "feature_check": self.familiarity_.feature_check,
         }
 
     def _settings(self) -> dict[str, Any]:
@@ -445,10 +510,16 @@ class TileDBN(Stack):
             network = TextureNet(reader.format, self.n_filters, 1)
             network.load_state_dict(unnest(tensors, "filters"))
             self._extractor = Extractor(reader, FilterSource(network))
-        self.familiarity_ = Familiarity(len(tensors["familiarity/mean"]))
-        self.familiarity_.load_state_dict(unnest(tensors, "familiarity"))
+        self.familiarity_ = Familiarity(reader.stained, fitted["feature_check"]).restored(
+            unnest(tensors, "familiarity")
+        )
+        self.alarm_levels_ = fitted["alarm_levels"]
         self.background_, self._filter_records = fitted["background"], fitted["pretraining"]
         self.head_ = clone(self.head)._revive(unnest(tensors, "head"), fitted["head"])
+
+
+def _means(inputs: np.ndarray | Bags) -> np.ndarray:
+    return inputs.means() if isinstance(inputs, Bags) else inputs
 
 
 def _require_tissue(has_any: np.ndarray) -> None:

@@ -20,6 +20,7 @@ CROP = 64
 # Where position counts, this share of each edge is left as room for shifting and turning.
 _MARGIN = 0.08
 _STATISTICS_RATE = 0.1
+_CELL = 4
 _FILTER_LENGTH = 3**-0.5
 
 
@@ -63,6 +64,8 @@ class ConvNet(nn.Module, ABC):
 
     most_checked: ClassVar[int | None]
     """The most validation images in one check, so that checks do not outlast the training."""
+
+    can_ignore_glass: ClassVar[bool] = False
 
     pixel_mean: Tensor
     pixel_spread: Tensor
@@ -136,6 +139,7 @@ class TextureNet(ConvNet):
     """Averages its top layer over the image, so it learns from small crops and judges images of any size."""
 
     usual_epochs, images_at_once, most_checked = 44, 1, 384
+    can_ignore_glass = True
 
     def __init__(self, image_format: ImageFormat, n_filters: Sequence[int], n_outputs: int) -> None:
         widths = list(pairwise((image_format.channels, *n_filters)))
@@ -150,6 +154,20 @@ class TextureNet(ConvNet):
 
     def pool(self, top: Tensor) -> Tensor:
         return top.mean((2, 3))
+
+    def place_weights(self, maps: Sequence[Tensor], counted: np.ndarray) -> list[Tensor]:
+        """Weigh each place in each layer's maps by how much of its part of the image is near ``counted`` pixels."""
+        near = functional.max_pool2d(torch.from_numpy(counted).float()[:, None], _CELL, ceil_mode=True)
+        weights, stride = [], 1
+        for layer, own in zip(self.conv_layers(), maps, strict=True):
+            stride *= layer.stride * (1 + layer.pools)
+            # Unpadded layers leave out a margin of the image.
+            margins = np.subtract(counted.shape[1:], np.multiply(own.shape[2:], stride))
+            top, left = margins.clip(0) // (2 * _CELL)
+            inner = near[:, :, top : near.shape[2] - top, left : near.shape[3] - left]
+            shares = functional.adaptive_avg_pool2d(inner, (own.shape[2], own.shape[3])) + 1e-4
+            weights.append((shares / shares.mean((2, 3), keepdim=True)).to(own.device))
+        return weights
 
 
 class PositionNet(ConvNet):

@@ -10,14 +10,17 @@ from torch.nn import functional
 from coldbelief.imaging.convnet import ConvNet
 from coldbelief.imaging.formatting import as_floats
 from coldbelief.imaging.stains import normalise, vary_stains
+from coldbelief.imaging.views import with_glass
 from coldbelief.learning.batches import evenly_spaced
 from coldbelief.learning.calibration import calibrated_loss
 from coldbelief.learning.finetune import Shard
 from coldbelief.learning.threads import parallel_map
 from coldbelief.sequences import Images
+from coldbelief.tissue import off_glass
 
 _LABEL_SMOOTHING = 0.05
 _SAMPLED_ROWS = 12
+_VIEWS_WITH_GLASS = 0.1
 # An epoch has at most this many of any class for each of the rarest, and need not go below the floor.
 _MOST_TO_ONE, _FLOOR = 3, 256
 
@@ -34,9 +37,13 @@ class Viewer:
         views = self.network.training_views(images, self.turns, rng)
         if not self.restains:
             return views
+        for index in np.flatnonzero(rng.random(len(views)) < _VIEWS_WITH_GLASS * self.network.can_ignore_glass):
+            views[index] = with_glass(views[index], rng.uniform(0.05, 0.4), rng)
         places = rng.random((_SAMPLED_ROWS, self.network.crop))
         samples = [pixels.reshape(-1, 3)[(places * (pixels.size // 3)).astype(int)] for pixels in images]
-        return vary_stains(views, np.stack([as_floats(sample) for sample in samples]), rng)
+        return vary_stains(
+            views, np.stack([as_floats(sample) for sample in samples]), self.network.can_ignore_glass, rng
+        )
 
 
 @dataclass
@@ -80,7 +87,8 @@ class CropTask:
         @torch.no_grad()
         def logits(rows: range) -> np.ndarray:
             images = [as_floats(self.held[row]) for row in rows]
-            images = [normalise(image) for image in images] if self.viewer.restains else images
+            if self.viewer.restains:
+                images = [normalise(image, off_glass(image) if network.can_ignore_glass else None) for image in images]
             return network(np.stack([network.test_view(pixels) for pixels in images])).cpu().numpy()
 
         step = network.images_at_once

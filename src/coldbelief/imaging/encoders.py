@@ -50,7 +50,7 @@ class Encoder:
             ) from error
         self.n_embedding, self.n_features = parts[0].shape[1], sum(part.shape[1] for part in parts)
         # A pooler is not used, and is random where the file has none.
-        weights = digest_of(self._model, leaving_out=("pooler.",))
+        weights = digest_of(self._model.state_dict(), leaving_out=("pooler.",))
         self.digest = f"{weights} {self.size} {self._mean.tolist()} {self._spread.tolist()}"
         self._model.to(device_for(self._model.num_parameters() * _TOKENS))
 

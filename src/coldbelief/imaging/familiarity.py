@@ -1,50 +1,165 @@
-"""How far an input's features lie from those of the training data, and how far is too far."""
+"""Deciding whether a model knows an image or a tile, and in what respects it does not."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+from enum import IntFlag, auto
+from typing import Self
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-_MOST_AXES = 64
-_ROWS_AN_AXIS = 8
-_MARGIN = 1.3
+from coldbelief.imaging.appearance import describe_appearance
+from coldbelief.imaging.formatting import as_floats
+from coldbelief.imaging.tile_cache import Arrays
+from coldbelief.imaging.views import as_if_elsewhere, zoomed
+from coldbelief.learning.batches import evenly_spaced, stream
+from coldbelief.learning.checkpoint import Tensors, nest, unnest
+from coldbelief.learning.familiarity.correction import Correction
+from coldbelief.learning.familiarity.laboratories import Descriptions, Laboratories, Laboratory
+from coldbelief.learning.familiarity.regions import Mixture
+from coldbelief.learning.threads import parallel_map
+from coldbelief.progress import track
+from coldbelief.sequences import Images
+from coldbelief.status import NOTHING_TO_READ, unlike_training
+from coldbelief.tissue import Content, content_of
+
+_MOST_VIEWS, _VIEWS_AN_IMAGE, _ZOOMED_VIEWS = 4800, 8, 384
+# In the logarithm of the field of view: the range that the estimate of scale learns from, and what it calls another.
+_WIDEST_ZOOM, _OTHER_SCALE = 1.0, 0.35
 
 
-class Familiarity(nn.Module):
-    """The Mahalanobis distance under probabilistic PCA, as a multiple of a limit. Above 1 is unfamiliar."""
+class Cause(IntFlag):
+    """Why an image gets no diagnosis. One that gets a diagnosis has none of these."""
 
-    mean: Tensor
-    scale: Tensor
-    axes: Tensor
-    shrinkage: Tensor
-    limit: Tensor
+    SCALE = auto()
+    TEXTURE = auto()
+    STAIN = auto()
+    GREY_LEVELS = auto()
+    BLANK = auto()
 
-    def __init__(self, n_features: int) -> None:
-        super().__init__()
-        shapes = {"mean": [n_features], "scale": [n_features], "axes": [_MOST_AXES, n_features]}
-        for name, shape in {**shapes, "shrinkage": [_MOST_AXES]}.items():
-            self.register_buffer(name, torch.zeros(shape))
-        self.register_buffer("limit", torch.ones(()))
 
-    def fit(self, features: np.ndarray, held: np.ndarray) -> None:
-        """The limit is set on the ``held`` rows. Without any, nothing is unfamiliar."""
-        if not len(held):
-            return
-        rows = torch.tensor(features, dtype=torch.float32)
-        spread = rows.std(0, correction=0)
-        self.mean.copy_(rows.mean(0))
-        self.scale.copy_(1 / (spread + 0.1 * spread.median() + 1e-4))
-        rows = (rows - self.mean) * self.scale
-        n_axes = min(_MOST_AXES, len(rows) // _ROWS_AN_AXIS, rows.shape[1] // 2)
-        variances, axes = torch.linalg.eigh((rows.T @ rows / len(rows)).double())
-        variances, axes = variances.flip(0).clamp(min=1e-6), axes.flip(1).T
-        self.axes[:n_axes] = axes[:n_axes]
-        self.shrinkage[:n_axes] = 1 - (variances[n_axes:].mean() / variances[:n_axes]).sqrt()
-        distances = np.log(self(held) + 1e-3)
-        # Few rows say little about the tail, so the limit then stands further out.
-        margin = _MARGIN * (1 + 10 / len(held))
-        self.limit.fill_(margin * float(np.exp(np.quantile(distances, 0.99))))
+def reasons_for(causes: np.ndarray) -> np.ndarray:
+    """Put each of an array of `Cause` values into words."""
 
-    def forward(self, features: np.ndarray) -> np.ndarray:
-        rows = (torch.tensor(features, dtype=torch.float32) - self.mean) * self.scale
-        rows -= (rows @ self.axes.T * self.shrinkage) @ self.axes
-        return (rows.square().mean(1).sqrt() / self.limit).numpy()
+    def in_words(cause: Cause) -> str:
+        if Cause.BLANK in cause:
+            return NOTHING_TO_READ
+        respects = [str(each.name).lower().replace("_", " ") for each in cause]
+        return unlike_training(" and ".join(respects)) if respects else ""
+
+    distinct, places = np.unique(causes, return_inverse=True)
+    return np.array([in_words(Cause(int(cause))) for cause in distinct], object)[places]
+
+
+def survey(images: Iterable[np.ndarray], stained: bool) -> Arrays:
+    """Return the ``texture``, ``colours`` and `Content` of each float image, and its share of ``tissue``."""
+    rows = [(*describe_appearance(image, stained), *content_of(image, stained)) for image in images]
+    texture, colours, content, tissue = zip(*rows, strict=True)
+    return {
+        "texture": np.array(texture),
+        "colours": np.array(colours),
+        "content": np.array(content, np.uint8),
+        "tissue": np.array(tissue, np.float32),
+    }
+
+
+def joined(parts: Iterable[Arrays]) -> Arrays:
+    listed = list(parts)
+    return {name: np.concatenate([part[name] for part in listed]) for name in listed[0]}
+
+
+@dataclass(frozen=True)
+class Familiarity:
+    """Judges surveyed images, each together with the ``features`` that the model itself found in it.
+
+    ``feature_check`` names the check of those features. ``colours`` and ``zoom_weights`` decide nothing: they are a
+    region of the training images' colours and a linear estimate of the field of view, which explain a refusal.
+    """
+
+    stained: bool
+    feature_check: str = "signature"
+    laboratories: Laboratories = field(default_factory=Laboratories)
+    colours: Mixture | None = None
+    zoom_weights: Tensor | None = None
+
+    def fitted(self, features: np.ndarray, images: Images, held: Arrays, n_held_cases: int, seed: int) -> Self:
+        """Learn what is familiar from some training ``features`` and formatted ``images``.
+
+        The images are surveyed as other laboratories might have made them, since such changes must stay familiar.
+        The limits are set on what was found in ``held`` inputs.
+        """
+
+        def survey_view(view: int) -> Arrays:
+            changed = as_if_elsewhere(
+                images[view * len(images) // n_views], self.stained, stream(seed, "elsewhere", view)
+            )
+            return survey([changed], self.stained)
+
+        n_views = min(_MOST_VIEWS, _VIEWS_AN_IMAGE * len(images))
+        views = joined(track("Learning what is familiar", parallel_map(survey_view, range(n_views)), n_views))
+        training = self.descriptions(views | {"features": features})
+        laboratories = Laboratories([Laboratory.validated(training, self.descriptions(held), n_held_cases)])
+        return replace(self, laboratories=laboratories)._with_explanations(images, held, seed)
+
+    def with_new(self, found: Arrays, groups: np.ndarray, correction: Correction) -> Self:
+        """Add the laboratory that these images come from."""
+        return replace(self, laboratories=self.laboratories.with_new(self.descriptions(found), groups, correction))
+
+    def descriptions(self, found: Arrays) -> Descriptions:
+        """Name what was found by the checks that judge it. Only a stain's colours are free to change."""
+        features = {self.feature_check: found["features"]}
+        if self.stained:
+            return {"texture": found["texture"], **features}
+        return {"tones": np.c_[found["texture"], found["colours"]], **features}
+
+    def judge(self, found: Arrays) -> tuple[np.ndarray, np.ndarray]:
+        """Return the number of each image's laboratory, and its `Cause`."""
+        laboratory, is_familiar = self.laboratories.place(self.descriptions(found))
+        causes = np.where(is_familiar, 0, self._likely_causes(found))
+        causes[found["content"] == Content.UNSTAINED] = Cause.STAIN
+        causes[found["content"] == Content.BLANK] = Cause.BLANK
+        return laboratory, causes.astype(np.uint8)
+
+    def tensors(self) -> Tensors:
+        tensors = nest(laboratories=self.laboratories.tensors(), colours=vars(self.colours) if self.colours else {})
+        return tensors if self.zoom_weights is None else {**tensors, "zoom_weights": self.zoom_weights}
+
+    def restored(self, tensors: Tensors) -> Self:
+        """Take up what `tensors` laid out."""
+        colours = unnest(tensors, "colours")
+        return replace(
+            self,
+            laboratories=Laboratories.from_tensors(unnest(tensors, "laboratories")),
+            colours=Mixture(**colours) if colours else None,
+            zoom_weights=tensors.get("zoom_weights"),
+        )
+
+    def _likely_causes(self, found: Arrays) -> np.ndarray | Cause:
+        if self.colours is None or self.zoom_weights is None:
+            return Cause.TEXTURE
+        log_zoom = (_with_constant(found["texture"]) @ self.zoom_weights).numpy()
+        causes = np.where(np.abs(log_zoom) > _OTHER_SCALE, Cause.SCALE, Cause.TEXTURE)
+        of_colour = Cause.STAIN if self.stained else Cause.GREY_LEVELS
+        return np.where(self.colours.contains(found["colours"]), causes, causes | of_colour)
+
+    def _with_explanations(self, images: Images, held: Arrays, seed: int) -> Self:
+        """Zoom some images at random. Regress the zoom's logarithm on their texture, and describe their colours."""
+        n_views = min(_ZOOMED_VIEWS, _VIEWS_AN_IMAGE * len(images))
+        chosen = np.resize(evenly_spaced(len(images), n_views), n_views)
+        log_zooms = stream(seed, "zoom").uniform(-_WIDEST_ZOOM, _WIDEST_ZOOM, n_views)
+
+        def survey_view(view: int) -> Arrays:
+            return survey([as_floats(zoomed(images[chosen[view]], np.exp(log_zooms[view])))], self.stained)
+
+        views = joined(parallel_map(survey_view, range(n_views)))
+        rows = _with_constant(views["texture"])
+        gram = rows.T @ rows + 0.1 * torch.eye(rows.shape[1])
+        zoom_weights = torch.linalg.solve(gram, rows.T @ torch.from_numpy(log_zooms))
+        colours = Mixture.fit(views["colours"])
+        limit = torch.tensor(np.quantile(colours.distance(held["colours"]), 0.99))
+        return replace(self, colours=replace(colours, limit=limit), zoom_weights=zoom_weights)
+
+
+def _with_constant(texture: np.ndarray) -> Tensor:
+    return torch.from_numpy(np.c_[texture, np.ones(len(texture))])

@@ -43,7 +43,7 @@ class PositionScorer(ImageScorer):
         return f"turns={self.turns}"
 
     @torch.no_grad()
-    def describe(self, images: np.ndarray) -> tuple[Tensor, Tensor]:
+    def describe(self, images: np.ndarray, counted: np.ndarray | None) -> tuple[Tensor, Tensor]:
         squares = map(self.network.test_view, images)
         views = np.concatenate([symmetries(square) if self.turns else square[None] for square in squares])
         maps = self.network.feature_maps(views)

@@ -4,7 +4,7 @@ Fine-tuning sees crops and the top layer's mean. Texture also shows in how every
 co-vary across the whole image, so those statistics get a linear model of their own, beside the head.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import cache
 
 import numpy as np
@@ -21,7 +21,7 @@ _COLOUR_BINS, _GREY_BINS = 8, 64
 
 def colour_histogram(floats: np.ndarray, low: float, high: float) -> np.ndarray:
     """Return the square roots of the pixels' shares in 8x8x8 colour bins or 64 grey ones, from ``low`` to ``high``."""
-    channels = floats.shape[2]
+    channels = floats.shape[-1]
     n_bins = _COLOUR_BINS if channels == 3 else _GREY_BINS
     levels = ((floats - np.float32(low)) * np.float32(n_bins / (high - low))).clip(0, n_bins - 1).astype(np.uint16)
     bins = levels[..., 0]
@@ -30,17 +30,23 @@ def colour_histogram(floats: np.ndarray, low: float, high: float) -> np.ndarray:
     return np.sqrt(np.bincount(bins.ravel(), minlength=n_bins**channels) / bins.size).astype(np.float32)
 
 
-def texture_statistics(maps: Sequence[Tensor], n_paired: int) -> list[Tensor]:
+def texture_statistics(maps: Sequence[Tensor], n_paired: int, weights: Sequence[Tensor] = ()) -> list[Tensor]:
     """Summarise feature maps as blocks of shape (images, statistics), on the CPU.
 
     The first holds every filter's mean and spread. The others are the matrix logarithms of the first ``n_paired``
-    layers' covariances, under which those compare by plain distance (Arsigny et al., 2006).
+    layers' covariances, under which those compare by plain distance (Arsigny et al., 2006). Any ``weights``
+    say how much each place in each layer counts, and have a mean of one in each image.
     """
     moments, logarithms = [], []
     for depth, layer_maps in enumerate(maps):
         responses = layer_maps.permute(0, 2, 3, 1).flatten(1, 2)
-        mean = responses.mean(1, keepdim=True)
-        centred = responses - mean
+        if weights:
+            shares = weights[depth].flatten(1)[:, None]
+            mean = shares @ responses / responses.shape[1]
+            centred = (responses - mean).mul_(shares.sqrt().mT)
+        else:
+            mean = responses.mean(1, keepdim=True)
+            centred = responses - mean
         if depth < n_paired:
             products = centred.mT @ centred / centred.shape[1]
             variance = products.diagonal(dim1=1, dim2=2)
@@ -66,10 +72,12 @@ class Readout(nn.Module):
         self.register_buffer("bias", torch.zeros(n_outputs))
 
     @staticmethod
-    def describe(maps: Sequence[Tensor], floats: np.ndarray, levels: Sequence[float]) -> Tensor:
-        """Return a row for each image, with its `texture_statistics` and then its histogram."""
-        histograms = torch.from_numpy(np.stack([colour_histogram(image, *levels) for image in floats]))
-        return torch.cat([*texture_statistics(maps, _COVARIANCE_LAYERS), histograms], dim=1)
+    def describe(
+        maps: Sequence[Tensor], weights: Sequence[Tensor], pixels: Iterable[np.ndarray], levels: Sequence[float]
+    ) -> Tensor:
+        """Return a row for each image, with its `texture_statistics` and then the histogram of its ``pixels``."""
+        histograms = torch.from_numpy(np.stack([colour_histogram(own, *levels) for own in pixels]))
+        return torch.cat([*texture_statistics(maps, _COVARIANCE_LAYERS, weights), histograms], dim=1)
 
     def fit(self, statistics: Tensor, targets: Tensor) -> None:
         """Fit by least squares to targets of shape (rows, outputs), with each block of statistics weighted equally."""

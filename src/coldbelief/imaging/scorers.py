@@ -2,7 +2,6 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from functools import cached_property
 from typing import ClassVar
 
 import numpy as np
@@ -11,26 +10,30 @@ from torch import Tensor, nn
 
 from coldbelief.errors import UnusableImageError
 from coldbelief.imaging.convnet import ConvNet
-from coldbelief.imaging.familiarity import Familiarity
+from coldbelief.imaging.familiarity import Familiarity, joined, survey
 from coldbelief.imaging.formatting import as_floats, read_formatted
 from coldbelief.imaging.readout import MAX_ROWS
-from coldbelief.imaging.slide_reading import TileMap, describe_tiles, open_tiles, statuses, tile_statuses
-from coldbelief.imaging.stains import normalise, restain
+from coldbelief.imaging.slide_reading import describe_tiles, open_tiles
+from coldbelief.imaging.stains import normalise
 from coldbelief.imaging.tile_cache import Arrays, cached, digest_of, read_entry
+from coldbelief.imaging.views import as_if_elsewhere
 from coldbelief.learning.batches import stream
 from coldbelief.learning.calibration import calibrate
+from coldbelief.learning.checkpoint import Tensors, nest, unnest
+from coldbelief.learning.familiarity.correction import Correction
 from coldbelief.learning.threads import parallel_map, reproducible_threads
 from coldbelief.needs import ImageFormat
 from coldbelief.progress import track
 from coldbelief.sequences import Images, SlideLike
-from coldbelief.tissue import contents_of
+from coldbelief.tissue import off_glass
 
 # Added to the filters' moments before their logarithm, so that a nearly silent filter does not decide familiarity.
 _QUIET = 0.03
+_ADAPTING_VIEWS, _ADAPTING_IMAGES = 3, 600
 
 
 class ImageScorer(nn.Module, ABC):
-    """Turns images into logits and statuses. If the tissue is ``stained``, its colours are normalised first.
+    """Turns images into logits, and says which it does not know. ``stained`` tissue has its colours normalised first.
 
     An image gets one or more sets of scores, which ``blend`` weighs into its logits. It also gets a signature,
     which is the part of its statistics that `Familiarity` judges.
@@ -40,6 +43,8 @@ class ImageScorer(nn.Module, ABC):
     """The name of the class in a model file."""
 
     network: ConvNet
+    ignores_glass = False
+    """Whether glass is left out of an image's palette and statistics."""
 
     def __init__(
         self, image_format: ImageFormat, stained: bool, blend: np.ndarray, signature_sizes: Sequence[int]
@@ -47,11 +52,11 @@ class ImageScorer(nn.Module, ABC):
         super().__init__()
         self.format, self.stained, self.blend = image_format, stained, blend
         self._signature_sizes = signature_sizes
-        self.familiarity = Familiarity(sum(signature_sizes))
+        self.familiarity = Familiarity(stained)
 
     @abstractmethod
-    def describe(self, images: np.ndarray) -> tuple[Tensor, Tensor]:
-        """Pass a stack of float images through the network, and return the head's logits and their statistics."""
+    def describe(self, images: np.ndarray, counted: np.ndarray | None) -> tuple[Tensor, Tensor]:
+        """Return the head's logits for a stack of float images, and the statistics of their ``counted`` pixels."""
 
     @abstractmethod
     def plain_features(self, pixels: np.ndarray) -> np.ndarray:
@@ -65,14 +70,31 @@ class ImageScorer(nn.Module, ABC):
         self, images: Images, labels: np.ndarray, held: Images, held_labels: np.ndarray, seed: int
     ) -> tuple["ImageScorer", np.ndarray]:
         """Fit everything but the network. Return the scorer to use, and the logits of the ``held`` images."""
-        sample = _balanced_sample(labels, seed)
-        statistics = self._fit_readouts(images.subset(sample), labels[sample], seed)
-        scores, held_signatures = self._look_at(held)
-        self.familiarity.fit(self._signatures(statistics), held_signatures)
-        return self._calibrated(scores, held, held_labels)
+        sample = _balanced_sample(labels, MAX_ROWS, seed)
+        images, labels = images.subset(sample), labels[sample]
+        statistics = self._fit_readouts(images, labels, seed)
+        if not len(held):
+            return self, np.empty((0, self.n_classes))
+        found = self._for_each(held, lambda index: self._examine(as_floats(held[index])[None]), "Calibrating")
+        self.familiarity = self.familiarity.fitted(self._signatures(statistics), images, found, len(held), seed)
+        return self._calibrated(found["scores"], held, held_labels)
 
-    def score_images(self, images: Images) -> tuple[np.ndarray, np.ndarray]:
-        """Return logits and statuses. Each image goes through alone, so that no other can change its result."""
+    def adapt(self, images: Images, labels: np.ndarray, groups: np.ndarray, unlabelled: Images, seed: int) -> None:
+        """Add the laboratory of these formatted images to the familiar ones, with a correction of the logits there."""
+        sample = _balanced_sample(labels, _ADAPTING_IMAGES, seed)
+        labels, groups = labels[sample].repeat(_ADAPTING_VIEWS), groups[sample].repeat(_ADAPTING_VIEWS)
+        found = self._examine_views(images.subset(sample), seed)
+        correction = Correction.of_logits(self.blend @ found["scores"], found["statistics"], labels, groups)
+        if len(unlabelled):
+            chosen = stream(seed, "unlabelled").permutation(len(unlabelled))[:_ADAPTING_IMAGES]
+            found = joined([found, self._examine_views(unlabelled.subset(chosen), seed)])
+            groups = np.r_[groups, groups.max() + 1 + chosen.repeat(_ADAPTING_VIEWS)]
+        self.familiarity = self.familiarity.with_new(found, groups, correction)
+
+    def score_images(self, images: Images) -> Arrays:
+        """Return the ``logits`` and ``causes``. Each image goes through alone, so that no other changes its result."""
+        if not len(images):
+            return {"logits": np.empty((0, self.n_classes)), "causes": np.empty(0, np.uint8)}
         white_is_one = self.network.levels.tolist() == [0, 1]
 
         def score(index: int) -> Arrays:
@@ -82,70 +104,82 @@ class ImageScorer(nn.Module, ABC):
             return self._score([pixels])
 
         with reproducible_threads():
-            found = list(track("Predicting", parallel_map(score, range(len(images))), len(images)))
-        logits = np.array([each["logits"] for each in found]).reshape(-1, self.n_classes)
-        distances = np.ravel([each["distance"] for each in found])
-        contents = np.ravel([each["content"] for each in found])
-        return logits, statuses(distances, contents)
+            return self._for_each(images, score, "Predicting")
 
-    def score_slide(self, slide: SlideLike) -> TileMap:
+    def score_slide(self, slide: SlideLike) -> np.ndarray:
+        """Return a record for each tile, with its ``corners``, ``logits``, ``causes`` and share of ``tissue``."""
+
         def score_tiles() -> Arrays:
             tiles = open_tiles(slide, self.format)
             return describe_tiles(tiles, self.format, lambda images: self._score(images, are_tiles=True))
 
+        name = f"{digest_of(self.tensors())} {self.kind} {self.extra_repr()} {self.format}"
         with reproducible_threads():
-            entry = cached(slide.cache_key(), f"{self._digest} {self.format}", score_tiles)
-        tiles = read_entry(entry)
-        return TileMap(tiles["corners"], tile_statuses(tiles["distance"], tiles["content"]), tiles["logits"])
+            return read_entry(cached(slide.cache_key(), name, score_tiles))
+
+    def tensors(self) -> Tensors:
+        """Return all that was learned."""
+        own = {"blend": torch.tensor(self.blend), "ignores_glass": torch.tensor(self.ignores_glass)}
+        return nest(weights=self.state_dict(), familiarity=self.familiarity.tensors()) | own
+
+    def restore(self, tensors: Tensors) -> None:
+        self.load_state_dict(unnest(tensors, "weights"))
+        self.familiarity = self.familiarity.restored(unnest(tensors, "familiarity"))
+        self.blend, self.ignores_glass = tensors["blend"].numpy(), bool(tensors["ignores_glass"])
 
     @property
     def n_classes(self) -> int:
         return len(self.network.head_bias)
 
-    @cached_property
-    def _digest(self) -> str:
-        return f"{digest_of(self)} {self.blend.tolist()} {self.kind} {self.extra_repr()}"
-
     def _fit_readouts(self, images: Images, labels: np.ndarray, seed: int) -> Tensor:
-        """Fit any readouts, and return the statistics of the images under other laboratories' stains."""
+        """Fit any readouts, and return the statistics of the images as other laboratories might have made them."""
 
-        def restained(index: int) -> np.ndarray:
-            pixels = as_floats(images[index])
-            return normalise(restain(pixels[None], stream(seed, "stain", index))[0]) if self.stained else pixels
+        def describe(index: int) -> Tensor:
+            view = as_if_elsewhere(images[index], self.stained, stream(seed, "readout view", index))[None]
+            return self._look(view, self._counted(view), are_tiles=True)[1]
 
-        return self._statistics_of(restained, len(images))
+        return torch.cat(list(track("Fitting the readout", parallel_map(describe, range(len(images))), len(images))))
 
-    def _statistics_of(self, view: Callable[[int], np.ndarray], n_images: int) -> Tensor:
-        statistics = parallel_map(lambda index: self.describe(view(index)[None])[1], range(n_images))
-        return torch.cat(list(track("Fitting the readout", statistics, n_images)))
+    def _examine_views(self, images: Images, seed: int) -> Arrays:
+        """Examine each image as it is, and then in a few changed forms."""
+
+        def examine(index: int) -> Arrays:
+            rng = stream(seed, "adapting view", index)
+            changed = [as_if_elsewhere(images[index], self.stained, rng) for _ in range(_ADAPTING_VIEWS - 1)]
+            return self._examine(np.stack([as_floats(images[index]), *changed]))
+
+        return self._for_each(images, examine, "Adapting")
+
+    @staticmethod
+    def _for_each(images: Images, find: Callable[[int], Arrays], title: str) -> Arrays:
+        return joined(track(title, parallel_map(find, range(len(images))), len(images)))
 
     def _calibrated(self, scores: np.ndarray, held: Images, labels: np.ndarray) -> tuple["ImageScorer", np.ndarray]:
         self.blend = calibrate(scores, labels, self.blend)
         return self, self.blend @ scores
 
-    def _look_at(self, images: Images) -> tuple[np.ndarray, np.ndarray]:
-        """Return the scores and the signatures of stored images."""
-        scores = np.empty((len(images), len(self.blend), self.n_classes))
-        signatures = np.empty((len(images), sum(self._signature_sizes)))
-        looks = parallel_map(lambda index: self._look(as_floats(images[index])[None]), range(len(images)))
-        for row, (own_scores, statistics) in enumerate(looks):
-            scores[[row]] = own_scores.numpy()
-            signatures[[row]] = self._signatures(statistics)
-        return scores, signatures
-
     def _score(self, images: list[np.ndarray], are_tiles: bool = False) -> Arrays:
-        floats = as_floats(np.stack(images))
-        scores, statistics = self._look(floats, are_tiles)
-        return {
-            "logits": self.blend @ scores.numpy(),
-            "distance": self.familiarity(self._signatures(statistics)),
-            "content": contents_of(floats, self.stained),
-        }
+        found = self._examine(as_floats(np.stack(images)), are_tiles)
+        laboratory, causes = self.familiarity.judge(found)
+        logits = self.blend @ found["scores"]
+        logits = self.familiarity.laboratories.corrected(logits, lambda: found["statistics"], laboratory)
+        return {"logits": logits, "causes": causes, "tissue": found["tissue"]}
 
-    def _look(self, images: np.ndarray, are_tiles: bool = False) -> tuple[Tensor, Tensor]:
+    def _examine(self, images: np.ndarray, are_tiles: bool = False) -> Arrays:
+        """Survey a stack of float images, and add their ``scores``, ``statistics`` and signatures as ``features``."""
+        scores, statistics = self._look(images, self._counted(images), are_tiles)
+        own = {"scores": scores.numpy(), "statistics": statistics.numpy(), "features": self._signatures(statistics)}
+        return survey(images, self.stained) | own
+
+    def _counted(self, images: np.ndarray) -> np.ndarray | None:
+        """Mark the pixels that count in each image, or return None if all do."""
+        return np.stack([off_glass(image) for image in images]) if self.ignores_glass else None
+
+    def _look(self, images: np.ndarray, counted: np.ndarray | None, are_tiles: bool) -> tuple[Tensor, Tensor]:
         """Return scores of shape (images, sets, classes), and the statistics of the normalised images."""
-        normalised = np.stack(list(map(normalise, images))) if self.stained else images
-        logits, statistics = self.describe(normalised)
+        if self.stained:
+            images = np.stack(list(map(normalise, images, [None] * len(images) if counted is None else counted)))
+        logits, statistics = self.describe(images, counted)
         return self._scores(logits, statistics), statistics
 
     def _scores(self, logits: Tensor, statistics: Tensor) -> Tensor:
@@ -158,8 +192,8 @@ class ImageScorer(nn.Module, ABC):
         return signatures.numpy()
 
 
-def _balanced_sample(labels: np.ndarray, seed: int) -> np.ndarray:
-    """Choose as many rows as a readout takes, with each class in its own share."""
+def _balanced_sample(labels: np.ndarray, most: int, seed: int) -> np.ndarray:
+    """Choose at most so many rows, with each class in its own share."""
     order = stream(seed, "readout").permutation(len(labels))
     order = order[np.argsort(labels[order], kind="stable")]
-    return order[np.linspace(0, len(order) - 1, min(len(order), MAX_ROWS)).round().astype(int)]
+    return order[np.linspace(0, len(order) - 1, min(len(order), most)).round().astype(int)]

@@ -1,26 +1,24 @@
 """What the image models share about slides: reading their tiles, and judging a slide by them."""
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 from scipy.special import softmax
 
 from coldbelief.errors import InputError
+from coldbelief.imaging.familiarity import joined
 from coldbelief.imaging.formatting import format_image
 from coldbelief.imaging.tile_cache import Arrays, cached, read_entry
+from coldbelief.learning.pooling import PoolingRule
 from coldbelief.learning.threads import parallel_map
 from coldbelief.needs import ImageFormat
 from coldbelief.progress import track
 from coldbelief.sequences import Cases, SlideLike, TileGrid
-from coldbelief.status import NO_TISSUE, OK, UNFAMILIAR
-from coldbelief.tissue import Content
+from coldbelief.status import Assessment, status_for
 
 _TILES_AT_ONCE = 4
-# A model of single tiles judges a slide by this share of them, the most suspect ones, so that a small tumour counts.
-_TELLING_SHARE = 0.03
-# It clears no slide of which a larger share is unfamiliar, since a tumour could lie there.
-_MOST_UNREAD = 0.1
 
 
 class TileMap(NamedTuple):
@@ -29,6 +27,19 @@ class TileMap(NamedTuple):
     corners: np.ndarray
     status: np.ndarray
     evidence: np.ndarray
+
+
+class Tiles(NamedTuple):
+    """A slide's tiles as in a `TileMap`, each with the reason why it is declined or "", and its share of tissue."""
+
+    corners: np.ndarray
+    reason: np.ndarray
+    evidence: np.ndarray
+    tissue: np.ndarray
+
+    @property
+    def map(self) -> TileMap:
+        return TileMap(self.corners, status_for(self.reason), self.evidence)
 
 
 def require_scale(image_format: ImageFormat, name: str) -> float:
@@ -63,43 +74,23 @@ def describe_tiles(
     if not parts:
         blank = np.full((image_format.size, image_format.size, image_format.channels), 255, np.uint8)
         parts = [{name: array[:0] for name, array in describe([blank]).items()}]
-    return {"corners": tiles.corners, **{name: np.concatenate([part[name] for part in parts]) for name in parts[0]}}
+    return {"corners": tiles.corners, **joined(parts)}
 
 
-def statuses(distances: np.ndarray, contents: np.ndarray) -> np.ndarray:
-    """Give each input a status, from its distance under `Familiarity` and its `Content`."""
-    is_odd = (distances > 1) | (contents == Content.UNSTAINED)
-    return np.where(contents == Content.BLANK, NO_TISSUE, np.where(is_odd, UNFAMILIAR, OK))
+def judge_cases(cases: Cases, read_tiles: Callable[[SlideLike], Tiles], rule: PoolingRule) -> Assessment:
+    """Pool each slide's tiles, and then each case's slides, for a model that was trained on single tiles."""
+
+    def judge_slide(slide: SlideLike) -> tuple[np.ndarray, str]:
+        tiles = read_tiles(slide)
+        probabilities = softmax(tiles.evidence, axis=1) if len(tiles.evidence) else tiles.evidence
+        return rule.pool(probabilities, tiles.reason, tiles.tissue)
+
+    # A slide's result has already passed the margin.
+    of_slides = replace(rule, margin=0.0)
+    pooled = [of_slides.pool(*_stacked(map(judge_slide, cases.slides_of(case)))) for case in range(len(cases))]
+    return Assessment(*_stacked(pooled))
 
 
-def tile_statuses(distances: np.ndarray, contents: np.ndarray) -> np.ndarray:
-    """A tile at the tissue's edge may be strange for its glass alone, and then counts as glass."""
-    return np.where((distances > 1) & (contents == Content.PARTLY_GLASS), NO_TISSUE, statuses(distances, contents))
-
-
-def overall(status: np.ndarray) -> str:
-    """A slide is unfamiliar if most of its tissue is."""
-    n_familiar, n_unfamiliar = (status == OK).sum(), (status == UNFAMILIAR).sum()
-    return NO_TISSUE if not n_familiar + n_unfamiliar else UNFAMILIAR if n_unfamiliar > n_familiar else OK
-
-
-def judge_tiles(
-    cases: Cases, map_tiles: Callable[[SlideLike], TileMap], classes: np.ndarray, background: Any
-) -> tuple[np.ndarray, np.ndarray]:
-    """Return each case's probabilities and status, for a model that was trained on single tiles."""
-    probabilities, status = np.full((len(cases), len(classes)), np.nan), np.empty(len(cases), "U10")
-    for row in range(len(cases)):
-        maps = [map_tiles(slide) for slide in cases.slides_of(row)]
-        tiles = np.concatenate([each.status for each in maps])
-        logits = np.concatenate([each.evidence for each in maps])
-        status[row] = overall(tiles)
-        if status[row] != NO_TISSUE:
-            each = softmax(logits[tiles == OK if status[row] == OK else tiles != NO_TISSUE], axis=1)
-            if background is not None:
-                order = np.argsort(each[:, list(classes).index(background)], kind="stable")
-                each = each[order[: int(np.ceil(_TELLING_SHARE * len(order)))]]
-            probabilities[row] = each.mean(axis=0)
-            is_cleared = classes[probabilities[row].argmax()] == background
-            if is_cleared and (tiles == UNFAMILIAR).sum() > _MOST_UNREAD * (tiles != NO_TISSUE).sum():
-                status[row] = UNFAMILIAR
-    return probabilities, status
+def _stacked(results: Iterable[tuple[np.ndarray, str]]) -> tuple[np.ndarray, np.ndarray]:
+    probabilities, reasons = zip(*results, strict=True)
+    return np.array(probabilities), np.array(reasons, object)

@@ -10,10 +10,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from coldbelief.tissue import off_glass
+
 # The optical densities of haematoxylin, eosin and a third stain (Ruifrok and Johnston, 2001).
 _STAINS = np.array([[0.65, 0.70, 0.29], [0.07, 0.99, 0.11], [0.27, 0.57, 0.78]])
 _UNMIX = np.linalg.inv(_STAINS)
-_AMOUNT, _HUE, _LIGHT = 0.4, 0.1, 0.1
+_AMOUNT, _HUE, _LIGHT = 0.5, 0.1, 0.1
 # A Mahalanobis distance in six dimensions; nine training images in ten are within 3.5.
 _FOREIGN = 4.0
 _LEVEL = 1 / 255
@@ -38,6 +40,11 @@ class Palette(NamedTuple):
     def of_tiles(cls, tiles: np.ndarray) -> Self:
         """Take the median over tiles, which ink, folds and glass in a few of them do not move."""
         return cls(*np.median([cls.of(tile) for tile in tiles], axis=0))
+
+    @property
+    def coordinates(self) -> np.ndarray:
+        """Six numbers by which palettes compare."""
+        return np.r_[self.mean, np.log(self.spread + _LEVEL)]
 
     @property
     def is_degenerate(self) -> bool:
@@ -83,12 +90,13 @@ class KnownPalettes(nn.Module):
 
     @staticmethod
     def _points(images: Iterable[np.ndarray]) -> Tensor:
-        palettes = (Palette.of(image[::2, ::2]) for image in images)
-        return torch.tensor(np.array([np.r_[mean, np.log(spread + _LEVEL)] for mean, spread in palettes])).float()
+        return torch.tensor(np.array([Palette.of(image[::2, ::2]).coordinates for image in images])).float()
 
 
-def normalise(floats: np.ndarray) -> np.ndarray:
-    return Palette.of(floats[::2, ::2]).convert(floats, NEUTRAL)
+def normalise(floats: np.ndarray, counted: np.ndarray | None = None) -> np.ndarray:
+    """Bring an image to the neutral palette. Its own palette is measured on the ``counted`` pixels, or on all."""
+    sample = floats[::2, ::2] if counted is None else floats[::2, ::2][counted[::2, ::2]]
+    return Palette.of(sample if len(sample) else floats).convert(floats, NEUTRAL)
 
 
 def restain(views: np.ndarray, rng: np.random.Generator) -> np.ndarray:
@@ -101,10 +109,20 @@ def restain(views: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     return changed.exp_().sub_(_LEVEL).clamp_(0, 1).view(views.shape).numpy()
 
 
-def vary_stains(views: np.ndarray, samples: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+def recolour(floats: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """Mix an image's channels a little, as another camera would, and give it a palette from a wide range."""
+    mixed = (torch.from_numpy(floats) @ torch.tensor(np.eye(3) + rng.normal(0, 0.12, (3, 3))).float()).numpy()
+    mean = TYPICAL.mean + rng.uniform(-0.25, 0.1) + rng.uniform(-0.08, 0.08, 3)
+    spread = TYPICAL.spread.mean() * np.exp(rng.uniform(-0.5, 0.4) + rng.uniform(-0.2, 0.2, 3))
+    return Palette.of(mixed[::2, ::2]).convert(mixed, Palette(mean, spread))
+
+
+def vary_stains(views: np.ndarray, samples: np.ndarray, ignores_glass: bool, rng: np.random.Generator) -> np.ndarray:
     """Restain training views, and then normalise half of them. ``samples`` are rows of their images' pixels."""
     both = restain(np.concatenate([views, samples], axis=1), rng)
     views, samples = np.split(both, [views.shape[1]], axis=1)
     for index in np.flatnonzero(rng.random(len(views)) < 0.5):
-        views[index] = Palette.of(samples[index]).convert(views[index], NEUTRAL)
+        sample = samples[index]
+        palette = Palette.of(sample[off_glass(sample)] if ignores_glass else sample)
+        views[index] = palette.convert(views[index], NEUTRAL)
     return np.ascontiguousarray(views)

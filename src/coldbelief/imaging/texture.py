@@ -12,13 +12,14 @@ from coldbelief.imaging.formatting import as_floats
 from coldbelief.imaging.readout import Readout, colour_histogram, texture_sizes
 from coldbelief.imaging.scorers import ImageScorer
 from coldbelief.imaging.stains import KnownPalettes
+from coldbelief.imaging.tile_cache import Arrays
 from coldbelief.needs import ImageFormat
 from coldbelief.progress import log
 from coldbelief.sequences import Images
 
 # Before calibration, the head's logits count half, and the readout's least-squares scores are stretched.
 _USUAL_BLEND = np.array([0.5, 6.0])
-_SECOND_LOOK_WEIGHT = 0.3
+_RAW_WEIGHT = 0.5
 # Raw colours are tried alone only if the validation loss is more than this many nats.
 _POOR_LOSS = 0.2
 
@@ -34,11 +35,16 @@ class TextureScorer(ImageScorer):
         self.n_filters = n_filters
         self.network = TextureNet(image_format, n_filters, n_classes)
         self.readout = Readout(image_format.channels, n_filters, n_classes)
+        self.ignores_glass = stained
 
     @torch.no_grad()
-    def describe(self, images: np.ndarray) -> tuple[Tensor, Tensor]:
-        maps = self.network.feature_maps(images)
-        return self.network.head(maps[-1]).cpu(), Readout.describe(maps, images, self.network.levels.tolist())
+    def describe(self, images: np.ndarray, counted: np.ndarray | None) -> tuple[Tensor, Tensor]:
+        maps, levels = self.network.feature_maps(images), self.network.levels.tolist()
+        if counted is None or counted.all():
+            return self.network.head(maps[-1]).cpu(), Readout.describe(maps, (), images, levels)
+        weights = self.network.place_weights(maps, counted)
+        pixels = (image.reshape(-1, 3).compress(own.ravel(), 0) for image, own in zip(images, counted, strict=True))
+        return self.network.head(maps[-1] * weights[-1]).cpu(), Readout.describe(maps, weights, pixels, levels)
 
     def plain_features(self, pixels: np.ndarray) -> np.ndarray:
         return colour_histogram(pixels, *self.network.levels.tolist())
@@ -66,36 +72,43 @@ class SecondLookScorer(TextureScorer):
     """
 
     kind = "second look"
+    raw_weight: Tensor
 
     def __init__(self, image_format: ImageFormat, n_filters: Sequence[int], n_classes: int, stained: bool) -> None:
         super().__init__(image_format, n_filters, n_classes, stained)
         self.colour_readout = Readout(3, n_filters, n_classes)
         self.palettes = KnownPalettes()
+        self.register_buffer("raw_weight", torch.tensor(_RAW_WEIGHT, dtype=torch.float64))
 
     def _fit_readouts(self, images: Images, labels: np.ndarray, seed: int) -> Tensor:
-        statistics = self._statistics_of(lambda index: as_floats(images[index]), len(images))
-        self.colour_readout.fit(statistics, self._one_hot(labels))
+        def describe_raw(index: int) -> Arrays:
+            raw = as_floats(images[index])[None]
+            return {"statistics": self.describe(raw, self._counted(raw))[1].numpy()}
+
+        statistics = self._for_each(images, describe_raw, "Fitting the readout of raw colours")["statistics"]
+        self.colour_readout.fit(torch.from_numpy(statistics), self._one_hot(labels))
         self.palettes.fit(as_floats(images[index]) for index in range(len(images)))
         return super()._fit_readouts(images, labels, seed)
 
     def _calibrated(self, scores: np.ndarray, held: Images, labels: np.ndarray) -> tuple[ImageScorer, np.ndarray]:
         """Hand over to a `RawColourScorer` if that halves a poor validation loss."""
-        if len(held) and (loss := self._loss(scores, labels)) > _POOR_LOSS:
+        if (loss := self._loss(scores, labels)) > _POOR_LOSS:
             rival = RawColourScorer(self.format, self.n_filters, self.n_classes, self.stained)
             rival.network, rival.readout, rival.familiarity = self.network, self.colour_readout, self.familiarity
-            raw_scores, _ = rival._look_at(held)
+            found = self._for_each(held, lambda index: rival._examine(as_floats(held[index])[None]), "Calibrating")
+            raw_scores = found["scores"]
             if self._loss(raw_scores, labels) < loss / 2:
                 log.warning("These classes differ mainly in colour, so stains are not normalised.")
                 return rival._calibrated(raw_scores, held, labels)
         return super()._calibrated(scores, held, labels)
 
-    def _look(self, images: np.ndarray, are_tiles: bool = False) -> tuple[Tensor, Tensor]:
-        scores, statistics = super()._look(images)
+    def _look(self, images: np.ndarray, counted: np.ndarray | None, are_tiles: bool) -> tuple[Tensor, Tensor]:
+        scores, statistics = super()._look(images, counted, are_tiles)
         if are_tiles:
             return scores, statistics
-        weights = _SECOND_LOOK_WEIGHT * self.palettes(images)
+        weights = float(self.raw_weight) * self.palettes(images)
         if weights.any():
-            logits, raw_statistics = self.describe(images)
+            logits, raw_statistics = self.describe(images, counted)
             raw_scores = torch.stack([logits.double(), self.colour_readout(raw_statistics)], dim=1)
             scores = scores.lerp(raw_scores, weights.double().view(-1, 1, 1))
         return scores, statistics
@@ -113,6 +126,6 @@ class RawColourScorer(TextureScorer):
 
     kind = "raw colour"
 
-    def _look(self, images: np.ndarray, are_tiles: bool = False) -> tuple[Tensor, Tensor]:
-        _, statistics = super()._look(images)
-        return self._scores(*self.describe(images)), statistics
+    def _look(self, images: np.ndarray, counted: np.ndarray | None, are_tiles: bool) -> tuple[Tensor, Tensor]:
+        _, statistics = super()._look(images, counted, are_tiles)
+        return self._scores(*self.describe(images, counted)), statistics

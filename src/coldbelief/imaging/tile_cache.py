@@ -3,13 +3,13 @@
 import hashlib
 import io
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
 import numpy as np
-from torch import nn
+from torch import Tensor
 
 from coldbelief import __version__
 from coldbelief.errors import ColdbeliefError
@@ -20,7 +20,7 @@ Arrays = dict[str, np.ndarray]
 
 _DAYS_KEPT = 30
 # Raised whenever the arrays of an entry change their names or their meaning.
-_LAYOUT = 2
+_LAYOUT = 4
 
 
 def cached(content: bytes, model: str, compute: Callable[[], Arrays]) -> Path:
@@ -52,10 +52,10 @@ def read_entry(path: Path) -> np.ndarray:
     return np.load(path, mmap_mode="r")
 
 
-def digest_of(module: nn.Module, leaving_out: tuple[str, ...] = ()) -> str:
-    """Hash a module's weights, except those whose names begin with any of ``leaving_out``."""
+def digest_of(tensors: Mapping[str, Tensor], leaving_out: tuple[str, ...] = ()) -> str:
+    """Hash some tensors, except those whose names begin with any of ``leaving_out``."""
     digest = hashlib.sha256()
-    for name, tensor in module.state_dict().items():
+    for name, tensor in tensors.items():
         if not name.startswith(leaving_out):
             digest.update(tensor.cpu().contiguous().numpy().data)
     return digest.hexdigest()

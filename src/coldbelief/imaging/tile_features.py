@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -12,21 +13,25 @@ import torch
 from coldbelief.errors import ColdbeliefError
 from coldbelief.imaging.convnet import TextureNet
 from coldbelief.imaging.encoders import load_encoder
+from coldbelief.imaging.familiarity import Familiarity, joined, reasons_for, survey
 from coldbelief.imaging.formatting import as_floats, format_image, read_formatted
 from coldbelief.imaging.readout import texture_sizes, texture_statistics
 from coldbelief.imaging.slide_reading import describe_tiles, open_tiles
 from coldbelief.imaging.stains import TYPICAL, Palette
 from coldbelief.imaging.tile_cache import Arrays, cached, digest_of, read_entry
 from coldbelief.learning.batches import evenly_spaced
+from coldbelief.learning.pooling import overall_reason
 from coldbelief.learning.threads import parallel_map, reproducible_threads
 from coldbelief.needs import ImageFormat
 from coldbelief.parallel import spread
 from coldbelief.progress import log, track
 from coldbelief.sequences import Cases, SlideLike, TileGrid
-from coldbelief.tissue import Content, contents_of
+from coldbelief.status import NOTHING_TO_READ
+from coldbelief.tissue import Content
 
 _PAIRED_LAYERS = 2
 _PALETTE_TILES = 48
+_SAMPLED_TILES, _CHECKED_TILES = 4096, 512
 _LARGEST_HALF = float(np.finfo(np.float16).max)
 
 
@@ -64,7 +69,7 @@ class FilterSource:
 
     @cached_property
     def digest(self) -> str:
-        return digest_of(self.network)
+        return digest_of(self.network.state_dict())
 
     @torch.no_grad()
     def __call__(self, images: list[np.ndarray]) -> np.ndarray:
@@ -93,7 +98,7 @@ class TileReader:
 
 @dataclass(frozen=True)
 class Extractor:
-    """Gives each case an entry in the cache, with the ``features`` of its tiles and the ``content`` of each."""
+    """Gives each case an entry in the cache, with the ``features`` of its tiles and a `survey` of each."""
 
     reader: TileReader
     source: EncoderSource | FilterSource
@@ -143,17 +148,56 @@ class Extractor:
 
     def _joined(self, entries: list[Path]) -> Path:
         def join() -> Arrays:
-            parts = [read_entry(entry) for entry in entries]
-            return {name: np.concatenate([part[name] for part in parts]) for name in ("features", "content")}
+            return joined(findings_in(read_entry(entry)) for entry in entries)
 
         return entries[0] if len(entries) == 1 else cached("".join(path.name for path in entries).encode(), "", join)
 
     def _describe(self, images: list[np.ndarray], palette: Palette | None) -> Arrays:
         features = self.source([self.reader.colours(pixels, palette) for pixels in images])
-        return {
-            "features": features.clip(-_LARGEST_HALF, _LARGEST_HALF).astype(np.float16),
-            "content": contents_of(map(as_floats, images), self.reader.stained),
-        }
+        halves = features.clip(-_LARGEST_HALF, _LARGEST_HALF).astype(np.float16)
+        return {"features": halves, **survey(map(as_floats, images), self.reader.stained)}
+
+
+def findings_in(records: np.ndarray) -> Arrays:
+    """Return what an entry's records say of each tile, apart from its place."""
+    return {name: records[name] for name in records.dtype.names or () if name != "corners"}
+
+
+def sample_findings(entries: Sequence[Path]) -> tuple[Arrays, np.ndarray]:
+    """Return the findings of some tiles of tissue, as many from each entry, and the position of each one's entry."""
+    most_each = -(-_SAMPLED_TILES // len(entries))
+    samples = [each[evenly_spaced(len(each), min(most_each, len(each)))] for each in map(read_entry, entries)]
+    owners = np.repeat(np.arange(len(entries)), [len(sample) for sample in samples])
+    return joined(map(findings_in, samples)), owners
+
+
+def judge_records(familiarity: Familiarity, records: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Call `Familiarity.judge` on a few of an entry's tiles at a time."""
+    chunks = (records[start : start + _CHECKED_TILES] for start in range(0, len(records), _CHECKED_TILES))
+    laboratory, causes = zip(*(familiarity.judge(findings_in(chunk)) for chunk in chunks), strict=True)
+    return np.concatenate(laboratory), np.concatenate(causes)
+
+
+class Verdicts(NamedTuple):
+    """Each case's laboratory, and the reason to decline it: as a rule, and if it would be cleared of disease."""
+
+    laboratory: np.ndarray
+    reason: np.ndarray
+    reason_if_cleared: np.ndarray
+
+
+def judge_entries(familiarity: Familiarity, entries: Sequence[Path]) -> Verdicts:
+    """Judge each entry by an even sample of its tiles. It belongs to the laboratory that most of them do."""
+    verdicts = Verdicts(np.zeros(len(entries), int), *np.full((2, len(entries)), NOTHING_TO_READ, object))
+    with reproducible_threads():
+        for case, records in enumerate(map(read_entry, entries)):
+            if len(sample := records[:: len(records) // _CHECKED_TILES + 1]):
+                laboratory, causes = judge_records(familiarity, sample)
+                reasons = reasons_for(causes)
+                verdicts.laboratory[case] = np.bincount(laboratory).argmax()
+                verdicts.reason[case] = overall_reason(reasons, sample["tissue"])
+                verdicts.reason_if_cleared[case] = overall_reason(reasons, sample["tissue"], is_cleared=True)
+    return verdicts
 
 
 @dataclass(frozen=True)

@@ -1,14 +1,21 @@
 """The squares that a network is trained and tested on, as floats of shape (views, side, side, channels)."""
 
+import io
 from collections.abc import Sequence
 
 import numpy as np
 import torch
+from PIL import Image
 from torch.nn import functional
 
-from coldbelief.imaging.formatting import as_floats
+from coldbelief.imaging.formatting import as_floats, resized
+from coldbelief.imaging.stains import recolour, restain
 
-_OBJECT_ZOOM, _TEXTURE_ZOOM = 0.1, 0.3
+_OBJECT_ZOOM, _TEXTURE_ZOOM = 0.1, 0.5
+_BORDER_SHARE = 0.3
+# How another laboratory's image may differ: in the logarithm of its field of view, and how often in other ways.
+_OTHER_ZOOM = 0.2
+_SAVED_AGAIN, _PARTLY_GLASS, _RESTAINED, _RECOLOURED = 0.6, 0.2, 0.5, 0.3
 # A scan is swept in steps of four pixels, so whatever it finds is up to two from the centre.
 _SHIFT = 2.0
 
@@ -41,6 +48,50 @@ def texture_views(images: Sequence[np.ndarray], side: int, turn: bool, rng: np.r
         return random_views(images, side, turn, rng)
     warped = _warped(random_views(images[:half], room, False, rng), side, True, _TEXTURE_ZOOM, 0, "bicubic", rng)
     return np.concatenate([warped, random_views(images[half:], side, turn, rng)])
+
+
+def as_if_elsewhere(pixels: np.ndarray, stained: bool, rng: np.random.Generator) -> np.ndarray:
+    """Return a formatted image as floats, changed as another laboratory's handling of the same tissue might."""
+    pixels = zoomed(pixels, np.exp(rng.uniform(-_OTHER_ZOOM, _OTHER_ZOOM)))
+    floats = as_floats(pixels)
+    if not stained:
+        return floats
+    change = rng.random()
+    if change < _RESTAINED:
+        floats = restain(floats[None], rng)[0]
+    elif change < _RESTAINED + _RECOLOURED:
+        floats = recolour(floats, rng)
+    if rng.random() < _PARTLY_GLASS:
+        floats = with_glass(floats, rng.uniform(0.05, 0.75), rng)
+    return _saved_again(floats, rng) if rng.random() < _SAVED_AGAIN else floats
+
+
+def zoomed(pixels: np.ndarray, factor: float) -> np.ndarray:
+    """Change the field of view by a factor, and keep the shape. A wider field is filled with mirror images."""
+    shape = pixels.shape[:2]
+    height, width = (max(round(side * factor), 1) for side in shape)
+    padding = [(0, max(height - shape[0], 0)), (0, max(width - shape[1], 0)), (0, 0)]
+    return np.ascontiguousarray(resized(np.pad(pixels[:height, :width], padding, "symmetric"), list(shape)))
+
+
+def _saved_again(floats: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """Pass a colour image through a JPEG file of a random size and quality."""
+    shape, enlargement = floats.shape[:2], rng.uniform(0.8, 1.6)
+    pixels = np.rint(255 * floats.clip(0, 1)).astype(np.uint8)
+    pixels = resized(pixels, [max(round(side * enlargement), 1) for side in shape])
+    file = io.BytesIO()
+    Image.fromarray(pixels).save(file, "JPEG", quality=int(rng.integers(50, 96)))
+    return np.ascontiguousarray(as_floats(resized(np.asarray(Image.open(file)), list(shape))))
+
+
+def with_glass(floats: np.ndarray, share: float, rng: np.random.Generator) -> np.ndarray:
+    """Paint about this share of an image as glass, beyond a straight edge at any angle or as a border all round."""
+    down, across = np.ogrid[-1 : 1 : floats.shape[0] * 1j, -1 : 1 : floats.shape[1] * 1j]
+    angle = rng.uniform(0, 2 * np.pi)
+    is_border = rng.random() < _BORDER_SHARE
+    reach = np.maximum(abs(down), abs(across)) if is_border else down * np.sin(angle) + across * np.cos(angle)
+    is_glass = reach > np.quantile(reach[::2, ::2], 1 - share)
+    return np.where(is_glass[:, :, None], np.float32(min(rng.uniform(0.85, 1.05), 1)), floats)
 
 
 def centre(pixels: np.ndarray, side: int) -> np.ndarray:

@@ -75,7 +75,7 @@ class CasesJob(Job):
 
 def unreadable(problem: str) -> Outcome:
     """Return the outcome of one input that could not be read."""
-    return {"rows": [{"status": UNREADABLE}], "problems": [problem]}
+    return {"rows": [{"status": UNREADABLE, "reason": problem}], "problems": [problem]}
 
 
 def jobs_for(cases: Cases) -> Iterator[CasesJob]:

@@ -6,24 +6,31 @@ import numpy as np
 import pandas as pd
 
 from coldbelief.estimators.protocols import Predictor
-from coldbelief.status import OK, UNREADABLE
+from coldbelief.learning.pooling import PoolingRule
+from coldbelief.status import NOTHING_TO_READ, UNREADABLE
 from coldbelief.tasks import Task
+from coldbelief.tasks.task import with_status
 
 
-def pool_rows(table: pd.DataFrame, members: Sequence[np.ndarray], model: Predictor, task: Task) -> pd.DataFrame:
-    """Average each set of rows: those that are ok, or all of them if none is. One unreadable row spoils its set.
+def pool_rows(
+    table: pd.DataFrame, members: Sequence[np.ndarray], model: Predictor, task: Task, rule: PoolingRule
+) -> pd.DataFrame:
+    """Pool each set of rows by the rule. One unreadable row spoils its set.
 
     A table without a ``status`` is a baseline's.
     """
-    rows = table.iloc[np.concatenate(members)].reset_index(drop=True)
-    owner = np.repeat(np.arange(len(members)), [len(each) for each in members])
-    of_baseline = "status" not in rows
-    is_ok = pd.Series(True, rows.index) if of_baseline else rows["status"] == OK
-    counts = (is_ok | ~is_ok.groupby(owner).transform("any")).to_numpy()
-    grouped = rows[counts].groupby(owner[counts])
-    means = grouped[list(rows.select_dtypes("number"))].mean()
-    pooled = task.with_verdicts(model, means, of_baseline)
+    numbers = table.select_dtypes("number")
+    values = numbers.to_numpy(float)
+    of_baseline = "status" not in table
+    if of_baseline:
+        reasons = np.where(np.isnan(values).all(axis=1), NOTHING_TO_READ, "")
+    else:
+        reasons = table["reason"].fillna("").to_numpy(object)
+    pooled_values, pooled_reasons = zip(*(rule.pool(values[rows], reasons[rows]) for rows in members), strict=True)
+    pooled = task.with_verdicts(model, pd.DataFrame(np.array(pooled_values), columns=numbers.columns), of_baseline)
     if not of_baseline:
-        is_partial = (rows["status"] == UNREADABLE).groupby(owner).any()
-        pooled["status"] = grouped["status"].first().mask(is_partial, UNREADABLE)
+        pooled = with_status(pooled, np.array(pooled_reasons, object))
+        is_unreadable = (table["status"] == UNREADABLE).to_numpy()
+        is_spoiled = [is_unreadable[rows].any() for rows in members]
+        pooled.loc[is_spoiled, ["status", "reason"]] = UNREADABLE, "One of its inputs could not be read."
     return pooled[table.columns]

@@ -15,6 +15,7 @@ from coldbelief.estimators.protocols import ModelInputs, Predictor
 from coldbelief.inference.jobs import Job, jobs_for
 from coldbelief.inference.patients import pool_rows
 from coldbelief.inference.trials import Outcome, TrialRunner
+from coldbelief.learning.pooling import PoolingRule
 from coldbelief.sequences import Cases
 from coldbelief.status import UNREADABLE
 from coldbelief.tasks import Task
@@ -47,12 +48,14 @@ class Prediction:
         # Rows of features are predicted faster than their results could be saved.
         return self.task.tabulate(self.model, X) if len(X) else self.task.blank_table(self.model)
 
-    def patients(self, table: pd.DataFrame, members: Sequence[np.ndarray], whole: Iterable[Whole]) -> pd.DataFrame:
+    def patients(
+        self, table: pd.DataFrame, members: Sequence[np.ndarray], whole: Iterable[Whole], rule: PoolingRule
+    ) -> pd.DataFrame:
         """Return a row for each set of positions in the table of inputs.
 
-        The model itself pools the tiles of the patients that are given ``whole``. The others' rows are pooled.
+        The model itself pools the tiles of the patients that are given ``whole``. The ``rule`` pools the rest.
         """
-        pooled = pool_rows(table, members, self.model, self.task)
+        pooled = pool_rows(table, members, self.model, self.task, rule)
         is_readable = (pooled["status"] != UNREADABLE).to_numpy()
         whole = [each for each in whole if is_readable[each.places].all()]
         if not whole:

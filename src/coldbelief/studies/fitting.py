@@ -16,6 +16,7 @@ from coldbelief.inference.inputs import Inputs
 from coldbelief.inference.patients import pool_rows
 from coldbelief.inference.predicting import Prediction, Whole
 from coldbelief.labels import spelling_key
+from coldbelief.learning.pooling import PoolingRule
 from coldbelief.studies.study import Study
 from coldbelief.tasks import Task
 from coldbelief.tasks.predicted import SCORED, Levels, Predicted
@@ -50,14 +51,18 @@ class Fitted:
             members = list(facts.reset_index(drop=True).groupby(keys, sort=False).indices.values())
             if not members:
                 continue
+            # A nodule's patches are views of one thing, so they are averaged.
+            rule = PoolingRule() if level == "nodules" else task.pooling_rule(self.model)
             if inputs.are_pooled(self.model.needs_.pools_images):
                 cases = inputs.take_together([rows[positions] for positions in members])
                 whole = [Whole(list(range(len(members))), cases)]
                 others = self._tabulate_baselines(task, cases)
             else:
                 whole = []
-                others = {name: pool_rows(own, members, self.model, task) for name, own in baselines.items()}
-            levels[level] = Predicted(_pool_facts(facts, members), prediction.patients(table, members, whole), others)
+                others = {name: pool_rows(own, members, self.model, task, rule) for name, own in baselines.items()}
+            levels[level] = Predicted(
+                _pool_facts(facts, members), prediction.patients(table, members, whole, rule), others
+            )
         return levels
 
     def knows_names(self, groups: pd.Series) -> np.ndarray:

@@ -104,7 +104,8 @@ def _tables(levels: Levels) -> dict[str, pd.DataFrame]:
         known = [column for column in _FACTS if column not in left_out and (column in facts or column == "fold")]
         facts = facts.reindex(columns=[key, *known]).reset_index(drop=True)
         facts = facts.astype(dict.fromkeys(facts.select_dtypes(bool), int))
-        whole = pd.concat([facts[[key]], table.reset_index(drop=True), facts[known]], axis=1)
+        table = table.reset_index(drop=True)
+        whole = pd.concat([facts[[key]], table.drop(columns="reason"), facts[known], table["reason"]], axis=1)
         tables[file], curves = split_curves(whole, key)
         if curves is not None:
             tables["curves.csv"] = curves

@@ -16,6 +16,7 @@ from coldbelief.estimators.conv import ConvDBNClassifier
 from coldbelief.estimators.dbn import DBNClassifier
 from coldbelief.estimators.protocols import Classifier, ModelInputs, Predictor
 from coldbelief.labels import positive_class, spelling_key
+from coldbelief.learning.pooling import PoolingRule
 from coldbelief.metrics.classification import Scorer
 from coldbelief.metrics.measures import ACCURACY, BALANCED_ACCURACY
 from coldbelief.needs import ImageFormat
@@ -23,12 +24,12 @@ from coldbelief.sequences import Cases, SlideLike
 from coldbelief.tasks.linear_baseline import MAX_ROWS, LinearBaseline, penalties_for
 from coldbelief.tasks.predicted import Levels, Predicted
 from coldbelief.tasks.recipe import Recipe
-from coldbelief.tasks.task import Examples, Task, TileReading
+from coldbelief.tasks.task import Examples, Task, TileReading, with_status
 
 
 @dataclass(frozen=True)
 class Diagnosis(Task[Classifier, LinearBaseline]):
-    """Its table has ``status,prediction,p_<class>...``. Of two classes, sensitivity is about the ``positive`` one."""
+    """Its table has ``status,prediction,p_<class>...,reason``. Of two classes, sensitivity is the ``positive``'s."""
 
     positive: str | None = None
 
@@ -97,20 +98,17 @@ class Diagnosis(Task[Classifier, LinearBaseline]):
     def validate(self, model: Classifier, examples: Examples) -> dict[str, float]:
         from sklearn.metrics import log_loss
 
-        probabilities, _ = model.assess(examples.X)
+        probabilities, _ = model.examine(examples.X)
         accuracy = np.mean(model.classes_[probabilities.argmax(axis=1)] == examples.y)
         return {"accuracy": float(accuracy), "loss": log_loss(examples.y, probabilities, labels=model.classes_)}
 
     def tabulate(self, model: Classifier, X: ModelInputs) -> pd.DataFrame:
-        probabilities, status = model.assess(X)
-        table = _class_table(model, probabilities, of_baseline=False)
-        table.insert(0, "status", status)
-        return table
+        probabilities, reason = model.examine(X)
+        return with_status(_class_table(model, probabilities, of_baseline=False), reason)
 
     def blank_table(self, model: Classifier) -> pd.DataFrame:
         table = _class_table(model, np.empty((0, len(model.classes_))), of_baseline=False)
-        table.insert(0, "status", "")
-        return table
+        return with_status(table, np.empty(0, object))
 
     def tabulate_baseline(self, baseline: LinearBaseline, model: Classifier, X: ModelInputs) -> pd.DataFrame | None:
         plain = model.plain_features(X)
@@ -122,6 +120,9 @@ class Diagnosis(Task[Classifier, LinearBaseline]):
     def with_verdicts(self, model: Classifier, numbers: pd.DataFrame, of_baseline: bool) -> pd.DataFrame:
         return _class_table(model, probabilities_of(numbers), of_baseline)
 
+    def pooling_rule(self, model: Classifier) -> PoolingRule:
+        return model.pooling_rule_
+
     def read_tiles(self, model: Classifier, slide: SlideLike, evidence: np.ndarray) -> TileReading:
         classes = np.array(class_names(model))
         probabilities = softmax(evidence, axis=1)
@@ -130,7 +131,7 @@ class Diagnosis(Task[Classifier, LinearBaseline]):
         if model.background_ is not None:
             values = 1 - measurements[f"p_{model.background_}"]
             return TileReading(values, names, measurements, f"probability that it is not {model.background_}")
-        slide_probabilities, _ = model.assess(Cases.of([slide]))
+        slide_probabilities, _ = model.examine(Cases.of([slide]))
         shown = classes[slide_probabilities[0].argmax()]
         return TileReading(measurements[f"p_{shown}"], names, measurements, f"probability of {shown}")
 

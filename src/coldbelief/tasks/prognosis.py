@@ -19,14 +19,14 @@ from coldbelief.sequences import SlideLike
 from coldbelief.tasks.cox_baselines import CoxBaseline, fit_cox_baselines
 from coldbelief.tasks.predicted import CURVE, Levels
 from coldbelief.tasks.recipe import Recipe
-from coldbelief.tasks.task import Examples, Task, TileReading
+from coldbelief.tasks.task import Examples, Task, TileReading, with_status
 
 _CURVE_POINTS = 40
 
 
 @dataclass(frozen=True)
 class Prognosis(Task[SurvivalModel, CoxBaseline]):
-    """Its table has ``status,risk,feature_risk,risk_group,survival_<t>...,curve_<t>...``.
+    """Its table has ``status,risk,feature_risk,risk_group,survival_<t>...,curve_<t>...,reason``.
 
     Survival is scored at the ``horizons``, and the whole curve is given at the ``curve_times``.
     """
@@ -87,7 +87,7 @@ class Prognosis(Task[SurvivalModel, CoxBaseline]):
 
     def blank_table(self, model: SurvivalModel) -> pd.DataFrame:
         survival = np.empty((0, len(self.horizons) + len(self.curve_times)))
-        return self._table(model, Forecast(np.empty(0, str), np.empty(0), np.empty(0), survival))
+        return self._table(model, Forecast(np.empty(0, object), np.empty(0), np.empty(0), survival))
 
     def tabulate_baseline(self, baseline: CoxBaseline, model: SurvivalModel, X: ModelInputs) -> pd.DataFrame:
         regressors = model.regressors(X)
@@ -124,9 +124,8 @@ class Prognosis(Task[SurvivalModel, CoxBaseline]):
 
     def _table(self, model: SurvivalModel, forecast: Forecast) -> pd.DataFrame:
         at_horizons, curves = np.split(forecast.survival, [len(self.horizons)], axis=1)
-        return pd.DataFrame(
+        results = pd.DataFrame(
             {
-                "status": forecast.status,
                 "risk": forecast.risk,
                 "feature_risk": forecast.feature_risk,
                 "risk_group": _risk_groups(model, forecast.risk),
@@ -134,6 +133,7 @@ class Prognosis(Task[SurvivalModel, CoxBaseline]):
                 **_at_times(CURVE, self.curve_times, curves),
             }
         )
+        return with_status(results, forecast.reason)
 
 
 def _at_times(prefix: str, times: Sequence[float], values: np.ndarray) -> dict[str, np.ndarray]:

@@ -13,9 +13,11 @@ from coldbelief.estimators.dbn import DBNClassifier
 from coldbelief.estimators.dbn_survival import DBNSurvival
 from coldbelief.estimators.protocols import ModelInputs, Predictor
 from coldbelief.estimators.tile_dbn import TileDBN
+from coldbelief.learning.pooling import PoolingRule
 from coldbelief.metrics.measures import Measure
 from coldbelief.needs import ImageFormat
 from coldbelief.sequences import SlideLike
+from coldbelief.status import status_for
 from coldbelief.tasks.predicted import Levels
 from coldbelief.tasks.recipe import Recipe
 
@@ -38,6 +40,11 @@ class TileReading(NamedTuple):
     names: np.ndarray
     measurements: dict[str, np.ndarray]
     meaning: str
+
+
+def with_status(results: pd.DataFrame, reason: np.ndarray) -> pd.DataFrame:
+    """Put each row's status before its results, and the reason for that after them."""
+    return pd.DataFrame({"status": status_for(reason), **results, "reason": reason})
 
 
 class Task(ABC, Generic[ModelType, BaselineType]):
@@ -118,7 +125,7 @@ class Task(ABC, Generic[ModelType, BaselineType]):
 
     @abstractmethod
     def tabulate(self, model: ModelType, X: ModelInputs) -> pd.DataFrame:
-        """Predict some cases. The table's first column is ``status``, and a case without tissue has only that."""
+        """Predict some cases. The table's first column is ``status``, and its last is the ``reason`` for that."""
 
     @abstractmethod
     def blank_table(self, model: ModelType) -> pd.DataFrame:
@@ -131,6 +138,10 @@ class Task(ABC, Generic[ModelType, BaselineType]):
     @abstractmethod
     def with_verdicts(self, model: ModelType, numbers: pd.DataFrame, of_baseline: bool) -> pd.DataFrame:
         """Add the columns of words, such as the predicted class, that follow from a table's numbers."""
+
+    def pooling_rule(self, model: ModelType) -> PoolingRule:
+        """Return the rule that turns the rows of a patient's inputs into one. By default it takes their mean."""
+        return PoolingRule()
 
     @abstractmethod
     def read_tiles(self, model: ModelType, slide: SlideLike, evidence: np.ndarray) -> TileReading:

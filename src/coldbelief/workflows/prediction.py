@@ -86,10 +86,12 @@ def _predict_features(prediction: Prediction, sources: Sequence[Path], columns: 
     rows = pd.concat([pd.concat([data.features, data.covariates], axis=1) for data in datasets], ignore_index=True)
     fills_gaps = needs.covariates is not None
     usable = np.ones(len(rows), bool) if fills_gaps else np.isfinite(rows.to_numpy()).all(axis=1)
+    problems = {}
     for row in np.flatnonzero(~usable):
-        log.warning("%s has no number for %r.", names[row], rows.columns[np.isfinite(rows.iloc[row]).argmin()])
+        problems[row] = f"{names[row]} has no number for {rows.columns[np.isfinite(rows.iloc[row]).argmin()]!r}."
+        log.warning("%s", problems[row])
     table = prediction.tabulate(rows[usable]).set_axis(np.flatnonzero(usable))
-    table = table.reindex(range(len(names))).fillna({"status": UNREADABLE})
+    table = table.reindex(range(len(names))).fillna({"status": UNREADABLE, "reason": problems})
     return _tables(prediction, table, names, patients, lambda positions: None)
 
 
@@ -132,7 +134,9 @@ def _tables(
     if members:
         cases = (together(positions) if len(positions) > 1 else None for positions in members.values())
         whole = [Whole([place], case) for place, case in enumerate(cases) if case]
-        pooled = prediction.patients(table, list(members.values()), whole)
+        pooled = prediction.patients(
+            table, list(members.values()), whole, prediction.task.pooling_rule(prediction.model)
+        )
         tables[".patients"] = _named("group", list(members), pooled)
     return tables
 
@@ -148,8 +152,8 @@ def _nodules(entries: Sequence[Entry], outcomes: Sequence[Outcome]) -> pd.DataFr
 def _named(key: str, names: Sequence[str], table: pd.DataFrame) -> pd.DataFrame:
     """Put the names first, and withhold every result whose status is not ok."""
     table = table.reset_index(drop=True)
-    results = table.drop(columns="status").where(table["status"] == OK, axis=0)
-    return pd.concat([pd.Series(names, name=key), table["status"], results], axis=1)
+    results = table.drop(columns=["status", "reason"]).where(table["status"] == OK, axis=0)
+    return pd.concat([pd.Series(names, name=key), table["status"], results, table["reason"]], axis=1)
 
 
 def _write(out: Path, tables: Tables) -> pd.DataFrame:
@@ -167,6 +171,7 @@ def _write(out: Path, tables: Tables) -> pd.DataFrame:
     for status, rows in tables[""].groupby("status"):
         if status not in (OK, UNREADABLE):
             log.warning("No diagnosis (%s): %s%s", status, ", ".join(rows["path"][:10]), " ..." * (len(rows) > 10))
+            log.warning("The commonest reason: %s", rows["reason"].mode()[0])
     return tables[""]
 
 
@@ -189,7 +194,7 @@ def _refuse_to_replace(out: Path, sources: Sequence[Path]) -> None:
         if path.exists() and path.stat().st_size:
             with path.open(encoding="utf-8", errors="replace", newline="") as file:
                 header = file.read(65_536)
-            last = next(csv.reader(io.StringIO(header, newline="")))[-1:]
-            is_own = header.startswith(beginnings) and "".join(last).startswith(_LAST_COLUMNS)
+            results = [name for name in next(csv.reader(io.StringIO(header, newline=""))) if name != "reason"]
+            is_own = header.startswith(beginnings) and results[-1].startswith(_LAST_COLUMNS)
             if not is_own or any(source.exists() and path.samefile(source) for source in sources):
                 raise InputError(f"{path} already exists, and is not an earlier prediction. Choose another --out.")

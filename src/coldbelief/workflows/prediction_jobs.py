@@ -15,7 +15,6 @@ from coldbelief.files import file_state, write_atomically
 from coldbelief.inference.heat import heat_of
 from coldbelief.inference.jobs import CasesJob, Job, unreadable
 from coldbelief.inference.trials import Outcome
-from coldbelief.labels import positive_class
 from coldbelief.status import NO_TISSUE, OK, UNREADABLE
 from coldbelief.tasks import Task
 
@@ -67,7 +66,7 @@ class ScanJob(Job):
 
         assert isinstance(model, ConvDBNClassifier)
         _remove_pictures(self.stem)
-        positive = str(positive_class(model.classes_.tolist(), model.positive))
+        positive = str(model.positive_)
         try:
             points = self.candidates and self.candidates.of(self.scan, only_scan=self.only_scan)
             found = find_nodules(model, self.scan.read(), positive, points)
@@ -76,7 +75,7 @@ class ScanJob(Job):
         for rank, picture in enumerate(found.pictures, 1):
             write_atomically(self.stem.with_name(f"{self.stem.name}.hit{rank:02}.png"), draw_hit(picture))
         best = found.table.head(1).filter(regex="^(prediction$|p_)").to_dict("records")
-        row = {"status": OK, **best[0]} if best else {"status": NO_TISSUE}
+        row = {"status": OK, **best[0], "reason": ""} if best else {"status": NO_TISSUE, "reason": "No lung was found."}
         return {"rows": [row], "problems": [], "nodules": found.table.to_dict("records")}
 
 

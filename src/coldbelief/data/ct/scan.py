@@ -12,6 +12,7 @@ from coldbelief.errors import InputError
 MAX_VOXELS = 2**29
 _SPACINGS_MM = (0.05, 20)
 _MAX_EXTENT_MM = 2500
+_MOST_BONE = 0.2
 # A point midway between two voxels must go the same way whatever the rounding in the file's header.
 _NUDGE = 1e-3
 
@@ -85,10 +86,16 @@ class Scan:
 
 
 def require_hounsfield(name: str, hu: np.ndarray) -> None:
-    """Masks, other modalities and rescaled or offset copies have nothing at the density of air or lung."""
+    """Refuse masks, other modalities, and copies that were rescaled, offset or clipped to a narrow window."""
     sample = hu[:: 1 + len(hu) // 32]
-    if np.mean((sample > -1100) & (sample < -200)) < 1e-3:
-        raise InputError(
-            f"{name} is not a CT scan in Hounsfield units: its values run from {hu.min()} to {hu.max()}, "
-            "with no air or lung (-1000 to -200)."
-        )
+    air_share = np.mean((sample > -1100) & (sample < -500))
+    # An offset copy's padding passes for air, but its soft tissue is then as dense as bone.
+    if air_share < 1e-3:
+        problem = "with no air or lung (-1100 to -500)"
+    elif np.count_nonzero(sample > 700) > _MOST_BONE * np.count_nonzero(sample >= -500):
+        problem = "and much of the body is as dense as bone, so an offset such as 1024 may have been added"
+    else:
+        return
+    raise InputError(
+        f"{name} is not a CT scan in Hounsfield units: its values run from {hu.min()} to {hu.max()}, {problem}."
+    )

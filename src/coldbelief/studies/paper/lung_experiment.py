@@ -13,7 +13,7 @@ from coldbelief.data.splits import train_split
 from coldbelief.errors import InputError
 from coldbelief.estimators.dbn import DBNClassifier
 from coldbelief.imaging.formatting import as_floats
-from coldbelief.labels import is_negative
+from coldbelief.labels import background_class
 from coldbelief.metrics.classification import Scorer
 from coldbelief.sequences import Images
 from coldbelief.studies.fitting import fit_split, sides_of
@@ -29,7 +29,11 @@ def choose_images(data: Dataset) -> Dataset:
     rows = data.rows.sample(frac=1, random_state=0).drop_duplicates("group")
     rows = rows.iloc[np.argsort(rows.groupby("label").cumcount().to_numpy(), kind="stable")]
     rows = (
-        rows.assign(label=np.where(rows["label"].map(is_negative), "benign", "cancer")).groupby("label").head(PER_CLASS)
+        rows.assign(
+            label=np.where(rows["label"] == background_class(rows["label"].unique().tolist()), "benign", "cancer")
+        )
+        .groupby("label")
+        .head(PER_CLASS)
     )
     if not data.holds_images or len(rows) < 2 * PER_CLASS:
         raise InputError(

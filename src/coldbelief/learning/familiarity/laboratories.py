@@ -1,0 +1,137 @@
+"""The laboratories whose inputs a model knows: the one that it was trained on, and any that it was adapted to."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import NamedTuple, Self
+
+import numpy as np
+import torch
+
+from coldbelief.learning.batches import evenly_spaced
+from coldbelief.learning.checkpoint import Tensors, nest, unnest
+from coldbelief.learning.familiarity.correction import Correction, folds_of
+from coldbelief.learning.familiarity.regions import Mixture, Ranges, Region, Subspace
+
+Descriptions = dict[str, np.ndarray]
+"""Arrays with a row for each input, by the name of the check that judges them."""
+
+_MOST_CROSS_FITTED = 4096
+
+
+class _Check(NamedTuple):
+    """A kind of region. Its limit is ``margin`` times a ``quantile`` of the distances of rows that it never saw."""
+
+    region: type[Region]
+    quantile: float
+    margin: float
+    least_limit: float = 1e-3
+
+    def limit(self, distances: np.ndarray, n_cases: int) -> torch.Tensor:
+        # Few cases say little about the tail, so the limit then stands further out.
+        margin = self.margin * (1 + 4 / n_cases)
+        return torch.tensor(max(margin * float(np.quantile(distances, self.quantile)), self.least_limit))
+
+
+# The tight checks tell tissue from other tissue. The loose ones catch gross changes, and hardly ever a true case.
+_CHECKS = {
+    "texture": _Check(Mixture, 0.978, 1.0),
+    "embedding": _Check(Subspace, 0.99, 1.0),
+    "tones": _Check(Mixture, 0.99, 1.3),
+    "signature": _Check(Subspace, 0.99, 1.3),
+    "ranges": _Check(Ranges, 0.99, 2.0, least_limit=1.0),
+}
+
+
+@dataclass(frozen=True)
+class Laboratory:
+    """The regions in which one laboratory's inputs lie, and the correction that the model's outputs need there."""
+
+    regions: dict[str, Region]
+    correction: Correction | None = None
+
+    @classmethod
+    def validated(cls, training: Descriptions, held: Descriptions, n_held_cases: int) -> Self:
+        """Fit regions, and set their limits on ``held`` inputs. Without any of those, everything is familiar."""
+        regions = {}
+        for name, rows in training.items() if n_held_cases else ():
+            check = _CHECKS[name]
+            region = check.region.fit(rows)
+            regions[name] = replace(region, limit=check.limit(region.distance(held[name]), n_held_cases))
+        return cls(regions)
+
+    @classmethod
+    def cross_fitted(cls, inputs: Descriptions, groups: np.ndarray) -> Self:
+        """Fit regions, and set their limits on each group's distances from the other groups."""
+        sample = evenly_spaced(len(groups), _MOST_CROSS_FITTED)
+        folds = folds_of(groups[sample])
+        regions = {}
+        for name, rows in inputs.items() if len(folds) > 1 else ():
+            check = _CHECKS[name]
+            distances = [check.region.fit(rows[sample[~fold]]).distance(rows[sample[fold]]) for fold in folds]
+            limit = check.limit(np.concatenate(distances), len(np.unique(groups)))
+            regions[name] = replace(check.region.fit(rows), limit=limit)
+        return cls(regions)
+
+    def contains(self, inputs: Descriptions) -> np.ndarray:
+        inside = [region.contains(inputs[name]) for name, region in self.regions.items()]
+        return np.all([np.ones(_count(inputs), bool), *inside], axis=0)
+
+    def log_density(self, inputs: Descriptions) -> np.ndarray:
+        densities = (region.log_density(inputs[name]) for name, region in self.regions.items())
+        return next((each for each in densities if each is not None), np.full(_count(inputs), -np.inf))
+
+
+class Placement(NamedTuple):
+    """The number of the laboratory that each input is most like, and whether it is familiar there."""
+
+    laboratory: np.ndarray
+    is_familiar: np.ndarray
+
+
+@dataclass(frozen=True)
+class Laboratories:
+    """The first is the one of the training data, whose outputs are never corrected."""
+
+    known: Sequence[Laboratory] = (Laboratory({}),)
+
+    def place(self, inputs: Descriptions) -> Placement:
+        """Give each input to the likeliest of the laboratories that contain it, or of all if none does."""
+        inside = np.array([laboratory.contains(inputs) for laboratory in self.known])
+        if len(self.known) == 1:
+            return Placement(np.zeros(_count(inputs), int), inside[0])
+        densities = np.array([laboratory.log_density(inputs) for laboratory in self.known])
+        return Placement(np.lexsort([-densities, ~inside], axis=0)[0], np.asarray(inside.any(axis=0)))
+
+    def corrected(self, outputs: np.ndarray, features: Callable[[], np.ndarray], laboratory: np.ndarray) -> np.ndarray:
+        """Apply each row's laboratory's correction. ``features`` is called only if one is needed."""
+        outputs = outputs.copy()
+        for number, known in enumerate(self.known):
+            if known.correction and (chosen := laboratory == number).any():
+                outputs[chosen] = known.correction.apply(outputs[chosen], features()[chosen])
+        return outputs
+
+    def with_new(self, inputs: Descriptions, groups: np.ndarray, correction: Correction) -> "Laboratories":
+        """Add the laboratory that these inputs come from."""
+        return Laboratories([*self.known, Laboratory(Laboratory.cross_fitted(inputs, groups).regions, correction)])
+
+    def tensors(self) -> Tensors:
+        """Lay everything out under names such as ``0/texture/limit``."""
+        laboratories = {}
+        for number, known in enumerate(self.known):
+            parts = {name: vars(region) for name, region in known.regions.items()}
+            laboratories[str(number)] = nest(**parts, correction=vars(known.correction) if known.correction else {})
+        return nest(**laboratories)
+
+    @classmethod
+    def from_tensors(cls, tensors: Tensors) -> Self:
+        known = []
+        for number in range(len({"0", *(name.partition("/")[0] for name in tensors)})):
+            part = partial(unnest, unnest(tensors, str(number)))
+            regions = {name: check.region(**part(name)) for name, check in _CHECKS.items() if part(name)}
+            known.append(Laboratory(regions, Correction(**part("correction")) if number else None))
+        return cls(known)
+
+
+def _count(inputs: Descriptions) -> int:
+    return len(next(iter(inputs.values())))
