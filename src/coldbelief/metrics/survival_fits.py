@@ -8,6 +8,9 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from scipy import optimize, stats
+
+from coldbelief.survival.cox import Outcomes
 
 RISK_GROUPS = ("low", "high")
 _MOST_STEPS = 400
@@ -15,6 +18,8 @@ _MOST_BINS = 5
 _FEWEST_IN_A_BIN = 25
 _FEWEST_EVENTS = 5
 _WIDEST_ERROR = 5
+_Z = 1.959964
+_LARGEST_LOG = 700
 # Far too weak to shrink a covariate, but it keeps a repeated one, or a category without events, finite.
 _COVARIATE_PRECISION = 0.01
 
@@ -95,12 +100,48 @@ def hazard_ratio(patients: pd.DataFrame, score: np.ndarray, covariates: pd.DataF
         "failed to converge" in str(warning.message) for warning in caught
     ):
         raise unsettled
+    ends = [_interval_end(patients, terms, fit["coef"], side * _Z * fit["se(coef)"]) for side in (-1, 1)]
     return {
         "ratio": float(fit["exp(coef)"]),
-        "interval": fit[["exp(coef) lower 95%", "exp(coef) upper 95%"]].tolist(),
+        "interval": np.exp(np.minimum(ends, _LARGEST_LOG)).tolist(),
         "p": float(fit["p"]),
         "adjusted_for": [] if covariates is None else list(covariates),
     }
+
+
+def _interval_end(patients: pd.DataFrame, terms: np.ndarray, estimate: float, wald_step: float) -> float:
+    """Return one end of the first coefficient's interval: Wald's, or the profile likelihood's if that is further out.
+
+    With few events the likelihood falls slowly towards strong effects, and Wald's end alone is too near.
+    """
+    time, event = patients["time"].to_numpy(), patients["event"].to_numpy()
+    folds = [(rows, Outcomes(time[rows], event[rows])) for rows in patients.groupby("fold").indices.values()]
+    others = terms[:, 1:] / terms[:, 1:].std(axis=0)
+
+    def loss(weights: np.ndarray, coefficient: float) -> tuple[float, np.ndarray]:
+        risk = coefficient * terms[:, 0] + others @ weights
+        total = _COVARIATE_PRECISION * weights @ weights / 2
+        gradient = _COVARIATE_PRECISION * weights
+        for rows, outcomes in folds:
+            value, slopes = outcomes.loss(risk[rows])
+            total += value
+            gradient += slopes @ others[rows]
+        return total, gradient
+
+    def profile(steps: float) -> float:
+        coefficient, start = estimate + steps * wald_step, np.zeros(others.shape[1])
+        if not len(start):
+            return loss(start, coefficient)[0]
+        return optimize.minimize(loss, start, (coefficient,), jac=True, method="L-BFGS-B").fun
+
+    limit = profile(0) + _Z**2 / 2
+    if profile(1) >= limit:
+        return estimate + wald_step
+    # A convex profile rises at least as fast further out, so this many steps pass the limit.
+    furthest = 1.01 * _Z**2 / 2 / max(profile(1) - profile(0), 1e-3)
+    if profile(furthest) < limit:
+        return estimate + furthest * wald_step
+    return estimate + optimize.brentq(lambda steps: profile(steps) - limit, 1, furthest, xtol=1e-3) * wald_step
 
 
 def _adjustments(covariates: pd.DataFrame | None) -> list[np.ndarray]:
@@ -120,4 +161,26 @@ def _kaplan_meier(patients: pd.DataFrame) -> pd.DataFrame:
 
     with warnings.catch_warnings(action="ignore"):
         fit = KaplanMeierFitter().fit(patients["time"], patients["event"])
-    return fit.survival_function_.join(fit.confidence_interval_).set_axis(["survival", "lower", "upper"], axis=1)
+    lower, upper = _beta_product_band(fit.event_table)
+    return fit.survival_function_.set_axis(["survival"], axis=1).assign(lower=lower, upper=upper)
+
+
+def _beta_product_band(table: pd.DataFrame) -> tuple[np.ndarray, np.ndarray]:
+    """Compute the pointwise interval of Fay, Brittain and Proschan (2013) from a table of events, by moments.
+
+    Unlike Greenwood's, it has a width before the first event, and widens as patients are lost.
+    """
+    at_risk, events, removed = table[["at_risk", "observed", "removed"]].to_numpy(float).T
+    mean = np.cumprod(1 - events / (at_risk + 1))
+    mean_square = mean * np.cumprod(1 - events / (at_risk + 2))
+    # The lower end allows for one more event among those who are still followed.
+    left = at_risk - removed
+    lower = _beta_quantile(0.025, mean * left / (left + 1), mean_square * left / (left + 2))
+    upper = _beta_quantile(0.975, mean, mean_square)
+    return np.where(left > 0, lower, 0.0), np.where(events.cumsum() > 0, upper, 1.0)
+
+
+def _beta_quantile(level: float, mean: np.ndarray, mean_square: np.ndarray) -> np.ndarray:
+    with np.errstate(divide="ignore", invalid="ignore"):
+        size = (mean - mean_square) / (mean_square - mean**2)
+        return stats.beta.ppf(level, mean * size, (1 - mean) * size)

@@ -9,7 +9,15 @@ import pandas as pd
 
 from coldbelief.grouping import clusters_of
 from coldbelief.metrics import survival_fits as fits
-from coldbelief.metrics.intervals import estimates, resample_groups
+from coldbelief.metrics.intervals import (
+    NO_SUPPORT,
+    Support,
+    differences,
+    estimates,
+    resample_groups,
+    support_of,
+    weakest,
+)
 from coldbelief.metrics.ranking import Ranking
 from coldbelief.metrics.survival_scores import Concordance, brier_score, censoring_weights
 
@@ -53,7 +61,7 @@ def score_survival(
     folds = dict(sorted(patients.groupby(["repeat", "fold"]).indices.items()))
     draws, *others = _draws(patients, [model, *baselines.values()], list(folds.values()), horizons, seed)
     other_draws = dict(zip(baselines, others, strict=True))
-    metrics = [name for name in draws if name != "folds"]
+    supports = _supports(once, horizons)
     undefined = dict(_reasons(patients, draws, horizons))
 
     def summary(predicted: pd.DataFrame, own: Draws) -> dict[str, Any]:
@@ -64,7 +72,7 @@ def score_survival(
             for horizon in horizons
         }
         counts = {"n": len(once), "n_events": int(once["event"].sum())}
-        return {**estimates({name: own[name] for name in metrics}), **counts, "calibration": calibration}
+        return {**estimates({name: own[name] for name in supports}, supports), **counts, "calibration": calibration}
 
     def attempt(statistic: Callable[..., Any], *arguments: Any) -> dict[str, Any]:
         try:
@@ -78,7 +86,7 @@ def score_survival(
         "test": summary(model, draws),
         "baselines": {name: summary(baselines[name], other) for name, other in other_draws.items()},
         "differences": {
-            name: estimates({metric: draws[metric] - other[metric] for metric in metrics})
+            name: differences(draws, other, supports, _are_same(model, baselines[name], list(folds.values())))
             for name, other in other_draws.items()
         },
         "folds": [
@@ -98,6 +106,35 @@ def score_survival(
         "kaplan_meier": fits.risk_group_curves(once, groups, _ticks(once["time"].max())),
         "undefined": undefined,
     }
+
+
+def _supports(patients: pd.DataFrame, horizons: Sequence[float]) -> dict[str, Support]:
+    """Measure what each metric rests on. Whether it gets an interval at all depends on the number of events."""
+    groups = pd.factorize(clusters_of(patients))[0]
+    time, event = patients["time"].to_numpy(), patients["event"].to_numpy()
+    in_folds = [(patients["fold"] == fold).to_numpy() for fold in patients["fold"].unique()]
+
+    def of_pairs(earlier: np.ndarray, later: np.ndarray) -> Support:
+        scored = [in_fold for in_fold in in_folds if earlier[in_fold].any() and later[in_fold].any()]
+        if not scored:
+            return NO_SUPPORT
+        return weakest([support_of(groups, *(side * in_fold for in_fold in scored)) for side in (earlier, later)])
+
+    supports = {"c_index": of_pairs(event, time >= time.min(where=event, initial=np.inf))}
+    for horizon in horizons:
+        with np.errstate(divide="ignore", invalid="ignore"):
+            weights = np.nan_to_num(censoring_weights(time, event, np.ones((len(time), 1)), horizon)[:, 0])
+        supports[f"auc_{horizon:g}"] = of_pairs(weights * (time <= horizon), weights * (time > horizon))
+        supports[f"brier_{horizon:g}"] = support_of(groups, weights)
+    n_with_event = len(np.unique(groups[event]))
+    return {name: support._replace(n_groups=n_with_event) for name, support in supports.items()}
+
+
+def _are_same(model: pd.DataFrame, other: pd.DataFrame, folds: list[np.ndarray]) -> bool:
+    """Tell whether two models predict the same, but for a shift of the risks within each fold."""
+    shifts = model["risk"].to_numpy(float) - other["risk"].to_numpy(float)
+    curves = other.filter(like="survival_")
+    return all(np.ptp(shifts[rows]) < 1e-9 for rows in folds) and np.allclose(model[curves.columns], curves)
 
 
 def _draws(
