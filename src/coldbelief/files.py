@@ -3,9 +3,13 @@
 import glob
 import os
 import uuid
+import zlib
 from pathlib import Path
 
 import platformdirs
+
+_SEAL_BYTES = 9
+_BLOCK_BYTES = 2**20
 
 
 def cache_folder() -> Path:
@@ -27,6 +31,33 @@ def write_atomically(path: Path, content: bytes | str) -> None:
         raise
     finally:
         partial.unlink(missing_ok=True)
+
+
+def write_sealed(path: Path, content: bytes) -> None:
+    """Write a file that ends with a line that holds its checksum, for `is_intact`."""
+    write_atomically(path, content + _seal(zlib.crc32(content)))
+
+
+def is_intact(path: Path) -> bool:
+    """Tell whether a file exists and is still as `write_sealed` wrote it."""
+    try:
+        with path.open("rb") as file:
+            size = path.stat().st_size - _SEAL_BYTES
+            checksum = 0
+            for start in range(0, size, _BLOCK_BYTES):
+                checksum = zlib.crc32(file.read(min(_BLOCK_BYTES, size - start)), checksum)
+            return file.read() == _seal(checksum)
+    except OSError:
+        return False
+
+
+def read_sealed(path: Path) -> bytes | None:
+    """Return what `write_sealed` was given, or None if the file is missing or damaged."""
+    return path.read_bytes()[:-_SEAL_BYTES] if is_intact(path) else None
+
+
+def _seal(checksum: int) -> bytes:
+    return b"\n%08x" % checksum
 
 
 def remove_leftovers(path: Path) -> None:

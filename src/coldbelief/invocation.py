@@ -34,4 +34,6 @@ def shell_command(arguments: Sequence[str], changes: Mapping[str, str] | None = 
         elif word.partition("=")[0] not in changes:
             kept.append(word)
     added = [word for option in changes.items() for word in option]
-    return shlex.join(["coldbelief", *kept, *added])
+    # The command still ends with its destination, if it did.
+    end = len(kept) - 2 * (kept[-2:-1] == ["--out"])
+    return shlex.join(["coldbelief", *kept[:end], *added, *kept[end:]])

@@ -16,9 +16,10 @@ from coldbelief.data.images import find_images, image_files
 from coldbelief.data.mnist import idx_files, mnist_dataset
 from coldbelief.data.tables import columns, reading
 from coldbelief.data.tables.covariates import find_kinds, read_covariates
-from coldbelief.data.tables.features import listed_columns, unclaimed_columns
+from coldbelief.data.tables.features import columns_named, listed_columns, unclaimed_columns
+from coldbelief.data.tables.identifiers import refuse_giveaways, site_cautions
 from coldbelief.data.tables.numbers import read_numbers
-from coldbelief.data.tables.outcomes import check_options, outcome_cautions, suggest_command
+from coldbelief.data.tables.outcomes import check_options, outcome_cautions, refuse_lost_survivors, suggest_command
 from coldbelief.data.tables.paths import read_paths, require_files
 from coldbelief.data.tables.roles import Described, describe_new_rows, describe_rows
 from coldbelief.data.tables.selection import columns_tested, select_rows
@@ -59,11 +60,12 @@ def read_dataset(source: Path, asked: Columns, needs: Needs | None = None, *, la
 
     listing = _list(source, asked, needs, target.column_names(asked) if labelled else [], labelled)
     table, images = listing.table, listing.images
+    predictors = _predictors(source, table, asked, needs, labelled)
     if not labelled:
-        described = describe_new_rows(source, table, listing.names, asked)
+        described = describe_new_rows(source, table, listing.names, asked, predictors)
     else:
         _check_image_options(source, asked, images)
-        described = describe_rows(source, table, listing.names, asked, target)
+        described = describe_rows(source, table, listing.names, asked, target, predictors)
     if images is not None and isinstance(images.reader, CandidatePatches):
         asked = replace(asked, window=images.reader.cut.window, spacing=images.reader.cut.spacing)
         if (described.groups_guessed or not described.grouped_by) and asked.group != "none":
@@ -71,7 +73,7 @@ def read_dataset(source: Path, asked: Columns, needs: Needs | None = None, *, la
             described = Described(rows, "the scans' patients", described.roles, False, groups_are_patients=True)
 
     if kinds is None and asked.covariates and labelled:
-        reserved = [described.roles[role] for role in ("time", "event", "group") if role in described.roles]
+        reserved = [name for role, name in described.roles.items() if role.startswith(("time", "event", "group"))]
         kinds = find_kinds(source, table, listed_columns(source, table, asked.covariates, reserved))
     covariates = read_covariates(source, table, kinds) if kinds else None
     inputs = images
@@ -82,6 +84,8 @@ def read_dataset(source: Path, asked: Columns, needs: Needs | None = None, *, la
     cautions = []
     if labelled and target.has_clinical_features:
         cautions = outcome_cautions([inputs if images is None else None, covariates], described.rows)
+    elif labelled:
+        cautions = site_cautions(table, described.rows, described.roles.get("block"))
     return Dataset(
         source,
         inputs,
@@ -99,6 +103,15 @@ def read_dataset(source: Path, asked: Columns, needs: Needs | None = None, *, la
         groups_are_patients=described.groups_are_patients,
         where=asked.where,
     )
+
+
+def _predictors(source: Path, table: pd.DataFrame, asked: Columns, needs: Needs | None, labelled: bool) -> list[str]:
+    """List the columns that a model takes, or that the user asked for as features or covariates."""
+    names = [*(needs.features or ()), *(needs.covariates or ())] if needs else []
+    for text in (asked.features, asked.covariates) if labelled else ():
+        if text and text != "none":
+            names += listed_columns(source, table, text, [])
+    return names
 
 
 def _list(source: Path, asked: Columns, needs: Needs | None, expected: list[str | None], labelled: bool) -> _Listing:
@@ -126,6 +139,8 @@ def _list_table(
         expected = [*expected, *needs.features, *(needs.covariates or ())]
     whole = reading.read_table(source, filter(None, [*expected, asked.path, *columns.PATH_NAMES]))
     table, positions = select_rows(source, whole, asked.where)
+    if labelled and asked.time:
+        refuse_lost_survivors(source, whole, table, asked)
     names = _numbered(source.name, positions, table)
     if (asked.features and labelled) or (needs and needs.features is not None):
         return _Listing(table, names, None)
@@ -186,7 +201,10 @@ def _read_features(
     log.info("Features: %s", columns.listed(names))
     hint = "" if known or asked.features else _NO_PATHS
     allows_gaps = target_for(asked).has_clinical_features
-    return read_numbers(source, table, names, hint, allow="gaps" if allows_gaps else "numbers")
+    features = read_numbers(source, table, names, hint, allow="gaps" if allows_gaps else "numbers")
+    if not known and not asked.features:
+        refuse_giveaways(source, features, described.rows)
+    return features
 
 
 def _cut(asked: Columns, needs: Needs | None) -> PatchCut:
@@ -221,8 +239,13 @@ def _choose_features(
 ) -> list[str]:
     reserved = [*described.roles.values(), *covariates]
     if asked.features:
-        return listed_columns(source, table, asked.features, reserved)
-    free = unclaimed_columns(table, reserved + columns_tested(source, table, asked.where))
+        guessed = {described.roles.get("fold"), None if asked.group else described.roles.get("group")}
+        kept = guessed.intersection(columns_named(table, asked.features))
+        return listed_columns(source, table, asked.features, set(reserved) - kept)
+    reserved += columns_tested(source, table, asked.where)
+    free = unclaimed_columns(table, reserved)
+    if identifiers := table.columns.difference([*free, *reserved], sort=False).tolist():
+        log.info("Left out as identifiers or row counts, unless --features names them: %s", columns.listed(identifiers))
     if target_for(asked).has_clinical_features:
         raise InputError(
             f"{source} has no 'path' column, so name its features with --features: left to a guess, another outcome "

@@ -70,13 +70,14 @@ class Survival:
     has_clinical_features: ClassVar[bool] = True
 
     def column_names(self, asked: Columns) -> list[str | None]:
-        return [asked.time, asked.event]
+        return [asked.time, *(asked.time or "").split(","), asked.event]
 
     def read(self, source: Path, table: pd.DataFrame, asked: Columns) -> tuple[pd.DataFrame, dict[str, str]]:
-        time = columns.named_column(source, table, asked.time or "")
+        times = columns.named_columns(source, table, asked.time or "")
         event = columns.named_column(source, table, asked.event or "")
-        outcomes = pd.DataFrame({"time": read_times(source, table[time]), "event": read_events(source, table[event])})
-        return outcomes, {"time": time, "event": event}
+        outcomes = pd.DataFrame({"time": read_times(source, table, times), "event": read_events(source, table[event])})
+        further = {f"time {place}": name for place, name in enumerate(times[1:], 2)}
+        return outcomes, {"time": times[0], **further, "event": event}
 
     def check_trainable(self, data: Dataset) -> None:
         n_events = data.rows["group"][data.rows["event"]].nunique()

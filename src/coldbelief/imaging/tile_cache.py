@@ -13,7 +13,7 @@ from torch import nn
 
 from coldbelief import __version__
 from coldbelief.errors import ColdbeliefError
-from coldbelief.files import cache_folder, write_atomically
+from coldbelief.files import cache_folder, is_intact, write_sealed
 
 Arrays = dict[str, np.ndarray]
 """Each has a row for every tile."""
@@ -27,9 +27,9 @@ def cached(content: bytes, model: str, compute: Callable[[], Arrays]) -> Path:
     """Return the file of an entry, for `read_entry`. One that is missing or damaged is computed first."""
     name = hashlib.sha256(f"{__version__} {_LAYOUT} {model} ".encode() + content).hexdigest()
     path = _tidied(cache_folder() / "tiles") / f"{name[:40]}.npy"
-    with suppress(OSError, ValueError, EOFError):
-        read_entry(path)
-        path.touch()
+    if is_intact(path):
+        with suppress(OSError):
+            path.touch()
         return path
     arrays = compute()
     fields = [(name, array.dtype, array.shape[1:]) for name, array in arrays.items()]
@@ -38,7 +38,7 @@ def cached(content: bytes, model: str, compute: Callable[[], Arrays]) -> Path:
         records[name] = array
     np.save(encoded, records)
     try:
-        write_atomically(path, encoded.getvalue())
+        write_sealed(path, encoded.getvalue())
     except OSError as error:
         raise ColdbeliefError(
             f"Tiles cannot be cached in {path.parent}: {error.strerror}. Set COLDBELIEF_CACHE to a folder that you "

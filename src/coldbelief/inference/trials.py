@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from coldbelief.files import write_atomically
+from coldbelief.files import read_sealed, write_sealed
 from coldbelief.parallel import spread
 from coldbelief.progress import listening, track
 
@@ -43,10 +43,10 @@ class TrialRunner:
 
 def _once(function: Callable[[Any], Outcome], job: tuple[Any, Path | None]) -> Outcome:
     trial, path = job
-    if path and path.exists():
-        return json.loads(path.read_bytes())
+    if path and (kept := read_sealed(path)):
+        return json.loads(kept)
     with listening(lambda task, done, total: None):
         text = json.dumps(outcome := function(trial))
     if path and not outcome.get("problems"):
-        write_atomically(path, text)
+        write_sealed(path, text.encode())
     return json.loads(text)

@@ -1,6 +1,7 @@
 """Cox's proportional hazards: outcomes, the partial likelihood with Efron's ties, and linear fits."""
 
 from collections.abc import Callable
+from datetime import date, timedelta
 from typing import Any, Self
 
 import numpy as np
@@ -12,6 +13,7 @@ from coldbelief.errors import InputError
 
 _FORM = "y must be two columns, time and then event (1 if it happened, 0 if censored)"
 _TAIL = 4.0
+_TEMPORAL = (np.timedelta64, np.datetime64, timedelta, date)
 
 
 class Outcomes:
@@ -31,7 +33,10 @@ class Outcomes:
         if names := getattr(getattr(y, "dtype", None), "names", None):
             if sorted(y.dtype[name].kind == "b" for name in names) != [False, True]:
                 raise InputError("A structured y needs two fields: a Boolean one for the event, and one for the time.")
+            for name in names:
+                _refuse_time_spans(y[name])
             y = np.column_stack([y[name] for name in sorted(names, key=lambda name: y.dtype[name].kind == "b")])
+        _refuse_time_spans(y)
         try:
             y = np.asarray(y, float)
         except (TypeError, ValueError) as error:
@@ -83,8 +88,19 @@ class Outcomes:
         return leaving[::-1].cumsum()[::-1][self._tie] - self._gone * tied[self._tie]
 
 
+def _refuse_time_spans(times: Any) -> None:
+    """Refuse spans and dates, which NumPy would silently turn into counts of a unit of its own, such as nanoseconds."""
+    is_temporal = getattr(getattr(times, "dtype", None), "kind", "") in ("m", "M")
+    if is_temporal or any(isinstance(each, _TEMPORAL) for each in np.asarray(times, object).flat):
+        raise InputError(
+            "Times must be plain numbers in one unit, and not time spans or dates. "
+            "For days, divide the spans by np.timedelta64(1, 'D')."
+        )
+
+
 def survival_curves(risk: np.ndarray, event_times: np.ndarray, baseline_hazard: np.ndarray, times: Any) -> np.ndarray:
     """Return the chance of no event by each time, of shape (rows, times). It is level after the last event time."""
+    _refuse_time_spans(times)
     times = np.atleast_1d(np.asarray(times, float))
     if times.ndim != 1 or np.isnan(times).any():
         raise InputError("times must be a list of numbers.")

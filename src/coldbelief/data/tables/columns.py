@@ -1,6 +1,7 @@
 """Which column of a table means what, and its cells in one spelling."""
 
 import re
+import shlex
 import unicodedata
 from collections.abc import Sequence
 from pathlib import Path
@@ -13,9 +14,12 @@ from coldbelief.labels import spelling_key
 
 PATH_NAMES = ("path", "filepath", "imagepath", "filename", "file", "image")
 LABEL_NAMES = ("label", "class")
-MISSING = frozenset({"", "na", "n/a", "#n/a", "nan", "null", "<na>"})
-# Where a value may be absent, also as SAS, Stata and the Cancer Genome Atlas write that.
-GAPS = MISSING | {".", "?", "--", "'--", "[not available]", "[not applicable]", "[not evaluated]", "[unknown]"}
+_REASONS = ("not available", "not applicable", "not evaluated", "not reported", "not allowed to collect")
+_BRACKETED = {f"[{reason}]" for reason in (*_REASONS, "unknown", "discrepancy", "pending")}
+MISSING = frozenset({"", "na", "n/a", "#n/a", "nan", "null", "<na>", "'--", "not reported", *_BRACKETED})
+"""Texts that are never a value, as R, Excel, GDC and cBioPortal write them."""
+GAPS = MISSING | {".", "?", "--", "unknown", "unspecified", "missing", "not assessed", "stage x", *_REASONS}
+"""Those and the texts that mean no value where one may be absent, but that could be the name of a class."""
 SPLIT_NAMES = {
     **dict.fromkeys(["train", "training"], "train"),
     **dict.fromkeys(["val", "valid", "validation"], "validation"),
@@ -25,23 +29,43 @@ SPLIT_NAMES = {
 _PERSON = "(patient|case|subject|participant)"
 _IDENTIFIER = "(id|identifier|uid|uuid|no|nr|num|number|code|barcode|name|key)"
 _GROUP_NAME = re.compile(f"group(id)?s?|pid|mrn|(id)?{_PERSON}s?|(pat|pt|subj|.*{_PERSON}(submitter)?){_IDENTIFIER}s?")
-_SPECIMEN_NAME = re.compile(f"(slide|wsi|specimen|donor|accession){_IDENTIFIER}?|(sample|study|scan){_IDENTIFIER}")
+_SPECIMEN_NAME = re.compile(f"(slide|wsi|specimen|donor|accession){_IDENTIFIER}?|(sample|study|scan){_IDENTIFIER}|id")
 _FEWEST_SPECIMENS = 10
 
 
 def find_column(source: Path, table: pd.DataFrame, asked: str | None, usual: Sequence[str] = ()) -> str | None:
     """The column that was asked for, which must exist; otherwise the first of the usual names, if any."""
     if asked in table.columns:
-        return asked
+        return _single(source, table, asked)
     for name in [asked] if asked else usual:
         matches = [column for column in table.columns if plain(column) == plain(name)]
         if len(matches) > 1:
             raise InputError(f"{source} has more than one {name!r} column: {listed(matches)}.")
         if matches:
-            return matches[0]
+            return _single(source, table, matches[0])
     if asked:
         raise InputError(f"{source} has no column {asked!r}. Its columns are: {listed(table.columns)}.")
     return None
+
+
+def _single(source: Path, table: pd.DataFrame, name: str) -> str:
+    if name in table.attrs.get("repeated", ()):
+        raise InputError(f"{source} has two columns named {name!r}, and they differ. Remove or rename one.")
+    return name
+
+
+def named_columns(source: Path, table: pd.DataFrame, names: str) -> list[str]:
+    """Find the one column of this name, or else each of the columns that it lists with commas."""
+    is_one = any(plain(column) == plain(names) for column in table.columns)
+    return [named_column(source, table, name.strip()) for name in ([names] if is_one else names.split(","))]
+
+
+def first_filled(table: pd.DataFrame, names: Sequence[str]) -> pd.Series:
+    """Take each row's cell from the first of the columns in which it is no gap."""
+    cells = table[names[0]]
+    for name in names[1:]:
+        cells = cells.mask(gaps(cells), table[name])
+    return cells.rename(",".join(names))
 
 
 def named_column(source: Path, table: pd.DataFrame, name: str) -> str:
@@ -70,7 +94,7 @@ def find_group_column(source: Path, table: pd.DataFrame, asked: str | None) -> s
             f"{source} is ambiguous: {listed(candidates)} could each be the group, and they divide the rows "
             "differently. Choose the one that stands for the patient with --group."
         )
-    return candidates[0] if candidates else None
+    return _single(source, table, candidates[0]) if candidates else None
 
 
 def specimen_like(table: pd.DataFrame) -> list[str]:
@@ -95,7 +119,9 @@ def refuse_rows(source: Path, cells: pd.Series, bad: pd.Series, problem: str) ->
 
 
 def filled(source: Path, cells: pd.Series) -> pd.Series:
-    refuse_rows(source, cells, cells.str.casefold().isin(MISSING), "is a missing value")
+    condition = shlex.quote(f"{cells.name}!=")
+    problem = f"is a missing value (--where {condition} leaves such rows out)"
+    refuse_rows(source, cells, cells.str.casefold().isin(MISSING), problem)
     return cells
 
 

@@ -9,16 +9,15 @@ from pathlib import Path
 import pandas as pd
 
 from coldbelief.data.tables import columns
+from coldbelief.data.tables.identifiers import is_identifier
 from coldbelief.data.tables.reading import plain
 from coldbelief.errors import InputError
-
-_ROW_NAMES = re.compile(r"(?i:(^|[\W_])(p?id|mrn|key|fold)$|^(sampleid|index|row|unnamed.*|\.\.\.\d+)$)|[a-z]I[Dd]$")
 
 
 def unclaimed_columns(table: pd.DataFrame, reserved: Collection[str]) -> list[str]:
     """All that have no other role and do not name rows."""
     skipped = {*reserved, *columns.group_like(table)}
-    return [name for name in table.columns if name not in skipped and not _names_rows(table[name])]
+    return [name for name in table.columns if name not in skipped and not is_identifier(table[name])]
 
 
 def listed_columns(source: Path, table: pd.DataFrame, asked: str, reserved: Collection[str]) -> list[str]:
@@ -35,17 +34,10 @@ def as_list(table: pd.DataFrame, chosen: Collection[str]) -> str:
     return ",".join(f"{run[0]}:{run[-1]}" if len(run) > 3 else ",".join(run) for run in runs)
 
 
-def _names_rows(cells: pd.Series) -> bool:
-    """An identifier or a row count. In a table that is sorted by class, either would give the label away."""
-    if _ROW_NAMES.search(str(cells.name)):
-        return True
-    if len(cells) <= 5 or not all(cell.isdecimal() and len(cell) < 19 for cell in cells):
-        return False
-    numbers = cells.astype(int)
-    # Filtering leaves gaps in a count, and sorting shuffles it. Then R's name for it is the only sign.
-    is_dense = numbers.max() - numbers.min() < 5 * len(cells)
-    is_count = (numbers.is_monotonic_increasing and is_dense) or re.fullmatch(r"X(\.\d+)?", str(cells.name))
-    return bool((numbers.diff().iloc[1:] == 1).all() or (len(cells) > 20 and is_count and numbers.is_unique))
+def columns_named(table: pd.DataFrame, asked: str | None) -> list[str]:
+    """List the columns that ``asked`` names one by one, and not by a pattern or a range."""
+    parts = {part.casefold() for part in _parts(asked, list(table))} if asked else set()
+    return [name for name in table.columns if name.casefold() in parts]
 
 
 def _parts(asked: str, names: list[str]) -> Iterator[str]:

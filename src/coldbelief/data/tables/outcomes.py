@@ -12,7 +12,9 @@ from coldbelief.data.tables import columns
 from coldbelief.data.tables.features import as_list
 from coldbelief.data.tables.numbers import as_numbers, read_column
 from coldbelief.data.tables.reading import plain
+from coldbelief.data.tables.selection import columns_tested
 from coldbelief.errors import InputError
+from coldbelief.invocation import shell_command, typed_arguments
 from coldbelief.progress import log
 
 _STATES = {
@@ -29,6 +31,7 @@ _OUTCOME_NAME = re.compile(
     r"(?<![a-z])(os|pf[is]|df[is]|dss|[re]fs|ttp|dead|died|deaths?|alive|events?|time|days|months|outcome|follow.?up"
     r"|vital|(surviv|recur|progress|relaps|censor)[a-z]*)(?![a-z])"
 )
+_FOLLOW_UP_NAME = re.compile("follow|lastcontact|lastknownalive")
 _CLINICAL_NAMES = ("age", "sex", "gender", "stage")
 
 
@@ -43,10 +46,39 @@ def check_options(asked: Columns, has_covariates: bool) -> None:
         raise InputError("--features none leaves nothing to learn from without --covariates.")
 
 
-def read_times(source: Path, cells: pd.Series) -> pd.Series:
+def read_times(source: Path, table: pd.DataFrame, names: list[str]) -> pd.Series:
+    """Read each row's time from the first of the columns that is filled."""
+    cells = columns.first_filled(table, names)
+    if advice := _advise_follow_up(table, names):
+        columns.refuse_rows(source, cells, columns.gaps(cells), f"is a missing value; {advice}")
     times = read_column(source, cells, " of days, months or years")
     columns.refuse_rows(source, cells, times < 0, "is a negative time")
     return times
+
+
+def _advise_follow_up(table: pd.DataFrame, names: list[str]) -> str:
+    """Suggest the column that best fills the gaps in the times, as GDC keeps the living's times in one of their own."""
+    unfilled = table[columns.gaps(columns.first_filled(table, names))]
+    if unfilled.empty:
+        return ""
+    others = [name for name in table.columns if _FOLLOW_UP_NAME.search(plain(name)) or "death" in plain(name)]
+    n_filled = {name: np.isfinite(as_numbers(unfilled[name])).sum() for name in others}
+    if not any(n_filled.values()):
+        return ""
+    option = shlex.quote(",".join([*names, max(n_filled, key=n_filled.__getitem__)]))
+    return f"give --time {option}, which takes the first that is filled"
+
+
+def refuse_lost_survivors(source: Path, whole: pd.DataFrame, selected: pd.DataFrame, asked: Columns) -> None:
+    """Refuse a condition on the time that leaves only events. Survival would then seem far shorter than it is."""
+    times = columns.named_columns(source, whole, asked.time or "")
+    if set(times).isdisjoint(columns_tested(source, whole, asked.where)):
+        return
+    events = whole[columns.named_column(source, whole, asked.event or "")]
+    is_censored = events.map(columns.spelling_key).map(_event).eq(False)
+    if is_censored.any() and not is_censored[selected.index].any():
+        advice = _advise_follow_up(whole, times) or "fill in the others' time of last follow-up"
+        raise InputError(f"{source}: --where on {times[0]!r} leaves only patients with an event. Instead, {advice}.")
 
 
 def read_events(source: Path, cells: pd.Series) -> pd.Series:
@@ -117,17 +149,22 @@ def suggest_command(source: Path, table: pd.DataFrame, free: list[str], rows: pd
     # Whole numbers before and after the measurements are usually codes and counts.
     measured = np.flatnonzero((numbers % 1 > 0).any())
     features = list(numbers)[measured[0] : measured[-1] + 1] if len(measured) else list(numbers)
+    chosen = {"--features": as_list(table, features) or "none", "--covariates": asked.covariates or ",".join(clinical)}
+    arguments = typed_arguments() or _arguments_for(source, asked)
+    return shell_command(arguments, {option: value for option, value in chosen.items() if value})
+
+
+def _arguments_for(source: Path, asked: Columns) -> list[str]:
+    """Write the arguments of a command that reads the data as a caller in Python asked."""
     options = [
         ("--time", asked.time),
         ("--event", asked.event),
         ("--group", asked.group),
         *(("--where", condition) for condition in asked.where),
         ("--split-by", asked.split_by),
-        ("--features", as_list(table, features) or "none"),
-        ("--covariates", asked.covariates or ",".join(clinical)),
     ]
     words = [word for option, value in options if value for word in (option, value)]
-    return shlex.join(["coldbelief", "crossval", str(source), *words, "--out", "prognosis"])
+    return ["crossval", str(source), *words, "--out", "prognosis"]
 
 
 def _is_numeric(cells: pd.Series, numbers: pd.Series) -> bool:

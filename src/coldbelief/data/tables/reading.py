@@ -4,7 +4,6 @@ import csv
 import io
 import re
 import zipfile
-from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from itertools import groupby, islice, tee
@@ -37,7 +36,8 @@ def read_table(path: Path, expected: Iterable[str]) -> pd.DataFrame:
     """Stripped text cells, indexed by line number. ``attrs["reading"]`` is the separator, or the sheet's title.
 
     The header is the first of the rows that have the most ``expected`` names, whatever the separator and whatever
-    stands above it. Without such a row, it is the widest of the first rows.
+    stands above it, and a comment only if no other row has as many. Without such a row, it is the widest of the first
+    rows. Of columns with one name, the first is kept, and ``attrs["repeated"]`` has the name if they differ.
     """
     wanted, is_workbook = {plain(name) for name in expected}, path.suffix.lower() == ".xlsx"
     try:
@@ -58,7 +58,7 @@ def read_table(path: Path, expected: Iterable[str]) -> pd.DataFrame:
         else:
             best = max(headers, key=_Header.rank)
         below = (line for line in readings[best.reading](True) if line[0] > best.number)
-        table = _frame(path, best.cells, (line for line in below if any(line[1]) and line[1] != best.cells))
+        table = _frame(path, best.cells, (line for line in below if _is_data(line[1], best.cells)))
     except (OSError, csv.Error, zipfile.BadZipFile, KeyError, SyntaxError) as error:
         raise InputError(f"{path} cannot be read as a table: {getattr(error, 'strerror', None) or error}.") from error
     table.attrs["reading"] = best.reading
@@ -76,11 +76,22 @@ class _Header(NamedTuple):
     def rank(self) -> tuple[int, ...]:
         # A row of one cell can be a title that happens to be a column's name.
         width = sum(map(bool, self.cells))
-        return (self.n_expected, width > 1, -self.number, width) if self.n_expected else (0, width, -self.number)
+        is_comment = self.cells[0].startswith("#")
+        if not self.n_expected:
+            return 0, width, not is_comment, -self.number
+        return self.n_expected, width > 1, not is_comment, -self.number, width
 
     @property
     def names(self) -> set[str]:
         return set(map(plain, filter(None, self.cells)))
+
+
+def _is_data(cells: list[str], header: list[str]) -> bool:
+    """Tell a row of data from an empty one, from the header again, and from the element numbers that GDC puts below."""
+    n_of_header = sum(
+        cell == name != "" or cell.startswith("CDE_ID:") for cell, name in zip(cells[:9], header, strict=False)
+    )
+    return any(cells) and cells != header and n_of_header < 3
 
 
 def _refuse_rivals(path: Path, sheets: list[str]) -> None:
@@ -101,6 +112,9 @@ def _separations(path: Path) -> dict[str, Reading]:
     text = UnicodeDammit(path.read_bytes(), user_encodings=["utf-8", "windows-1252"]).unicode_markup or ""
     if max(text.count("\n"), text.count("\r")) > MAX_ROWS:
         raise InputError(f"{path} has more lines than the limit for tables, {MAX_ROWS:,}.")
+
+    # Under a separator that is not the file's own, a whole line is one cell.
+    csv.field_size_limit(max(csv.field_size_limit(), len(text)))
 
     def separated_by(separator: str) -> Reading:
         parse = partial(csv.reader, delimiter=separator, skipinitialspace=True)
@@ -151,8 +165,6 @@ def _sheets(path: Path) -> dict[str, Reading]:
 def _frame(path: Path, header: list[str], lines: Iterable[Line]) -> pd.DataFrame:
     kept = [index for index, name in enumerate(header) if name]
     names, numbers, values = [header[index] for index in kept], [], []
-    if repeated := next((name for name, count in Counter(names).items() if count > 1), None):
-        raise InputError(f"{path} has two columns named {repeated!r}.")
     for number, cells in lines:
         if any(cells[kept[-1] + 1 :]):
             raise InputError(
@@ -163,4 +175,11 @@ def _frame(path: Path, header: list[str], lines: Iterable[Line]) -> pd.DataFrame
         values += [cells[index] for index in kept]
     if not numbers:
         raise InputError(f"{path} has a header but no rows.")
-    return pd.DataFrame(np.array(values, object).reshape(-1, len(names)), numbers, names, dtype=object, copy=False)
+    table = pd.DataFrame(np.array(values, object).reshape(-1, len(names)), numbers, names, dtype=object, copy=False)
+    is_repeat = table.columns.duplicated()
+    if not is_repeat.any():
+        return table
+    repeated = [name for name in table.columns[is_repeat].unique() if table[name].nunique(axis=1).max() > 1]
+    table = table.loc[:, ~is_repeat]
+    table.attrs["repeated"] = repeated
+    return table

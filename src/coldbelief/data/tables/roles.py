@@ -1,19 +1,23 @@
 """What a table says about each row: its label or outcome, its group, and the optional columns."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
 import pandas as pd
 
+from coldbelief.data.barcodes import barcode_patients
 from coldbelief.data.dataset import Columns, Target
 from coldbelief.data.tables import columns
+from coldbelief.data.tables.features import columns_named
+from coldbelief.data.tables.identifiers import hidden_group
 from coldbelief.data.tables.numbers import read_column
 from coldbelief.errors import InputError
 
 MPP_RANGE = (0.01, 100)
 _MPP_NAMES = ("mpp", "microns_per_pixel")
+_BY_BARCODE = "the patients in the TCGA barcodes"
 
 
 class Described(NamedTuple):
@@ -26,8 +30,13 @@ class Described(NamedTuple):
     groups_are_patients: bool = False
 
 
-def describe_rows(source: Path, table: pd.DataFrame, paths: pd.Series, asked: Columns, target: Target) -> Described:
-    """Read each row's target, group and optional columns. A gap or a contradiction in them is refused."""
+def describe_rows(
+    source: Path, table: pd.DataFrame, paths: pd.Series, asked: Columns, target: Target, predictors: Collection[str]
+) -> Described:
+    """Read each row's target, group and optional columns. A gap or a contradiction in them is refused.
+
+    None of the ``predictors`` is guessed to be the group.
+    """
     targets, roles = target.read(source, table, asked)
     rows = paths.to_frame("path").join(targets)
     others = table.drop(columns=list(roles.values()))
@@ -35,17 +44,26 @@ def describe_rows(source: Path, table: pd.DataFrame, paths: pd.Series, asked: Co
     if asked.group_pattern:
         rows["group"] = columns.one_spelling(match_groups(source, paths, asked.group_pattern))
         grouped_by = f"the pattern {asked.group_pattern}"
-    elif group := columns.find_group_column(source, others, asked.group) or _specimen_column(others, rows, asked):
+    elif group := _group_column(source, others, targets, asked, predictors):
         rows["group"], roles["group"] = _names(source, table[group]), group
         grouped_by = "the folders within each class" if source.is_dir() else f"the column {group!r}"
         guessed = not asked.group and (source.is_dir() or not columns.names_a_group(group))
     else:
         rows["group"] = paths
+    are_patients = bool(asked.group_pattern) or columns.names_a_patient(roles.get("group", ""))
+    barcodes = _barcode_column(others)
+    if barcodes:
+        roles["barcode"] = barcodes
+    patients = _tcga_patients(rows, others[barcodes] if barcodes else paths, asked, are_patients)
+    if patients is not None:
+        rows["group"], grouped_by, guessed, are_patients = patients, _BY_BARCODE, False, True
     if asked.split_by:
         roles["block"] = columns.named_column(source, others, asked.split_by)
         rows["block"] = _names(source, table[roles["block"]])
     for role in sorted(roles.keys() & {"time", "event", "block"}):
         _refuse_disagreement(source, table[roles[role]], rows[role], rows["group"])
+    measured = [name for name in columns_named(others, asked.features) if name.casefold() not in ("fold", "split")]
+    others = others.drop(columns=measured)
     for role, (usual, read) in _OPTIONAL.items():
         if column := columns.find_column(source, others, None, usual):
             roles[role] = column
@@ -55,7 +73,6 @@ def describe_rows(source: Path, table: pd.DataFrame, paths: pd.Series, asked: Co
         rows["mpp"] = scales
     if column := columns.find_column(source, others, None, _MPP_NAMES):
         roles["mpp"] = column
-    are_patients = bool(asked.group_pattern) or columns.names_a_patient(roles.get("group", ""))
     return Described(rows.reset_index(drop=True), grouped_by, roles, guessed, are_patients)
 
 
@@ -72,28 +89,62 @@ def read_scales(source: Path, table: pd.DataFrame, default: float | None) -> pd.
     return scales
 
 
-def describe_new_rows(source: Path, table: pd.DataFrame, paths: pd.Series, asked: Columns) -> Described:
+def describe_new_rows(
+    source: Path, table: pd.DataFrame, paths: pd.Series, asked: Columns, predictors: Collection[str]
+) -> Described:
     """Read the group and scale of rows that are only to be predicted. An unknown group has an empty name."""
     rows = paths.to_frame("path").assign(group="")
-    grouped_by = None
+    grouped_by, group = None, None
     if asked.group_pattern:
         rows["group"] = columns.one_spelling(match_groups(source, paths, asked.group_pattern))
         grouped_by = f"the pattern {asked.group_pattern}"
-    elif group := columns.find_group_column(source, table, asked.group) or _specimen_column(table, rows, asked):
+    elif group := _group_column(source, table, table[[]], asked, predictors):
         rows["group"] = columns.texts_with_gaps(table[group]).fillna("")
         grouped_by = f"the column {group!r}"
+    barcodes = _barcode_column(table)
+    are_patients = bool(asked.group_pattern) or columns.names_a_patient(group or "")
+    patients = _tcga_patients(rows, table[barcodes] if barcodes else paths, asked, are_patients)
+    if patients is not None:
+        rows["group"], grouped_by = patients, _BY_BARCODE
     if (scales := read_scales(source, table, asked.mpp)) is not None:
         rows["mpp"] = scales
     return Described(rows.reset_index(drop=True), grouped_by, {}, groups_guessed=False)
 
 
-def _specimen_column(table: pd.DataFrame, rows: pd.DataFrame, asked: Columns) -> str | None:
-    """Without patients, the rows of one slide or the like still belong together, if they agree on any survival."""
-    predictors, outcomes = f"{asked.features},{asked.covariates}".casefold(), rows.filter(["time", "event"])
-    for name in () if asked.group else columns.specimen_like(table):
-        if name.casefold() not in predictors and (outcomes.groupby(table[name]).nunique() == 1).all(axis=None):
+def _group_column(
+    source: Path, table: pd.DataFrame, outcomes: pd.DataFrame, asked: Columns, predictors: Collection[str]
+) -> str | None:
+    """Choose the patients' column; otherwise that of slides or the like, or an identifier that repeats."""
+    named = columns.find_group_column(source, table, asked.group)
+    if asked.group or (named and not table[named].is_unique):
+        return named
+    free = table.drop(columns=list(predictors), errors="ignore")
+    survival = outcomes.filter(["time", "event"])
+    for name in () if named else columns.specimen_like(free):
+        if (survival.groupby(table[name]).nunique() == 1).all(axis=None):
             return name
-    return None
+    # A case number that differs on every row keeps nothing together, so an identifier that repeats is better.
+    hidden = None if outcomes.empty else hidden_group(free, outcomes, only_named=bool(named))
+    return hidden or named
+
+
+def _barcode_column(table: pd.DataFrame) -> str | None:
+    """Find the first column of TCGA barcodes, from a few of the rows."""
+    sample = table.iloc[:: len(table) // 8 + 1]
+    has_barcode = barcode_patients(pd.Series(sample.to_numpy().ravel())).notna().to_numpy().reshape(sample.shape)
+    return next(iter(table.columns[has_barcode.any(axis=0)]), None)
+
+
+def _tcga_patients(rows: pd.DataFrame, texts: pd.Series, asked: Columns, are_patients: bool) -> pd.Series | None:
+    """Return the groups with each barcode's patient in their place, if that keeps more together and parts nothing."""
+    groups = rows["group"]
+    patients = barcode_patients(groups).fillna(barcode_patients(texts))
+    if asked.group == "none" or patients.isna().all():
+        return None
+    patients = patients.astype(object).fillna(groups)
+    parts_a_group = (patients[groups != ""].groupby(groups).nunique() > 1).any()
+    is_as_given = (are_patients or asked.group) and patients.nunique() == groups.nunique()
+    return None if parts_a_group or is_as_given else patients
 
 
 def _names(source: Path, cells: pd.Series) -> pd.Series:

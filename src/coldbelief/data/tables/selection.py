@@ -18,11 +18,12 @@ def select_rows(source: Path, table: pd.DataFrame, where: Sequence[str]) -> tupl
     """The rows that meet every condition, and their positions in the whole table."""
     positions = np.arange(len(table))
     for condition in where:
-        column, sign, values = _parse(source, table, condition)
-        keys = table[column].map(_key)
+        names, sign, values = _parse(source, table, condition)
+        cells = columns.first_filled(table, names)
+        keys = cells.map(_key)
         wanted = [values] if (keys == _key(values)).any() else values.split(",")
         kept = keys.isin([_key(value) for value in wanted]).to_numpy() != (sign == "!=")
-        exist = f"{column!r} holds {columns.listed(sorted(set(columns.one_spelling(table[column]))), 30)}"
+        exist = f"{cells.name!r} holds {columns.listed(sorted(set(columns.one_spelling(cells))), 30)}"
         if not kept.any():
             among = " among those that the other conditions leave" if condition != where[0] else ""
             raise InputError(f"{source} has no rows with {condition}{among}: {exist}.")
@@ -33,14 +34,14 @@ def select_rows(source: Path, table: pd.DataFrame, where: Sequence[str]) -> tupl
 
 
 def columns_tested(source: Path, table: pd.DataFrame, where: Sequence[str]) -> list[str]:
-    return [_parse(source, table, condition)[0] for condition in where]
+    return [name for condition in where for name in _parse(source, table, condition)[0]]
 
 
-def _parse(source: Path, table: pd.DataFrame, condition: str) -> tuple[str, str, str]:
+def _parse(source: Path, table: pd.DataFrame, condition: str) -> tuple[list[str], str, str]:
     parts = _CONDITION.fullmatch(condition)
     if not parts:
         raise InputError(f"--where takes COLUMN=VALUE, COLUMN=A,B or COLUMN!=VALUE, and {condition!r} is none of them.")
-    return columns.named_column(source, table, parts["column"]), parts["sign"], parts["values"]
+    return columns.named_columns(source, table, parts["column"]), parts["sign"], parts["values"]
 
 
 def _key(text: str) -> str:
