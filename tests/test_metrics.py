@@ -4,6 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy.special import softmax
+from scipy.stats import binomtest, norm
 from sklearn import metrics
 
 from coldbelief.labels import positive_class
@@ -80,3 +81,31 @@ def test_calibration_recovers_a_temperature_and_stays_modest_on_few_rows(rng):
     labels = (logits + rng.gumbel(size=logits.shape)).argmax(axis=1)
     assert calibrate(3 * logits[:, None], labels, np.ones(1)) == pytest.approx(1 / 3, rel=0.06)
     assert calibrate(logits[:6, None], logits[:6].argmax(axis=1), np.ones(1)) < 2.5
+
+
+@pytest.mark.parametrize(("n_right", "n"), [(9, 9), (0, 5), (7, 10), (45, 50)])
+def test_a_share_of_independent_cases_has_the_interval_of_clopper_and_pearson(n_right, n):
+    truth = np.arange(n) % 2
+    called = np.where(np.arange(n) < n_right, truth, 1 - truth)
+    found = scores(truth, np.eye(2)[called])["test"]["intervals"]["accuracy"]
+    assert found == pytest.approx(list(binomtest(n_right, n).proportion_ci()), abs=0.025)
+
+
+def test_what_rests_on_two_patients_has_no_interval(rng):
+    groups = np.arange(200) // 10
+    found = scores((groups < 2).astype(int), rng.dirichlet([1, 1], 200), groups, "1")["test"]
+    absent = {name for name, ends in found["intervals"].items() if ends is None}
+    assert absent == set(found["withheld"]) == {"balanced_accuracy", "sensitivity", "auc"}
+    assert "this has 2" in found["withheld"]["auc"]
+
+
+@pytest.mark.parametrize(("n_positive", "auc"), [(3, 0.5), (10, 0.95)])
+def test_intervals_cover_the_truth_with_few_cases(rng, n_positive, auc):
+    truth, shift = np.repeat([1, 0], [n_positive, 20]), norm.ppf(auc) / 2**0.5
+    expected = dict.fromkeys(["sensitivity", "balanced_accuracy"], norm.cdf(shift)) | {"auc": auc}
+    covers = []
+    for _ in range(100):
+        logits = rng.normal(shift * (2 * truth - 1))
+        ends = scores(truth, softmax(np.c_[-logits, logits], axis=1), positive="1")["test"]["intervals"]
+        covers.append([ends[name][0] <= value <= ends[name][1] for name, value in expected.items()])
+    assert np.mean(covers, axis=0).min() >= 0.92

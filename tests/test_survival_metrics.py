@@ -12,6 +12,7 @@ from lifelines.utils import concordance_index
 from scipy import optimize, stats
 from sklearn.dummy import DummyRegressor
 
+from coldbelief.metrics.survival_fits import risk_group_curves
 from coldbelief.metrics.survival_scores import Concordance, censoring_weights
 from coldbelief.metrics.survival_summary import default_horizons, score_survival
 from coldbelief.report import page
@@ -163,3 +164,21 @@ def test_what_cannot_be_computed_is_reported_with_its_reason(n, change, statisti
 )
 def test_default_horizons_are_round_in_days_months_and_years(longest, expected):
     assert default_horizons(np.linspace(0, longest, 100), np.ones(100)) == expected
+
+
+def test_survival_without_censoring_has_the_band_of_clopper_and_pearson():
+    patients = pd.DataFrame({"time": np.arange(1.0, 13), "event": True})
+    curve = risk_group_curves(patients, np.full(12, "low"), np.zeros(1))["groups"]["low"]
+    expected = [list(stats.binomtest(12 - n_dead, 12).proportion_ci()) for n_dead in range(13)]
+    np.testing.assert_allclose(np.c_[curve["lower"], curve["upper"]], expected, atol=1e-6)
+
+
+@pytest.mark.parametrize("n_events", [2, 10])
+def test_a_perfect_order_of_few_events_is_not_certain(n_events):
+    patients, model, _ = cohort(30)
+    patients = patients.assign(time=(-model["risk"]).rank(), event=(-model["risk"]).rank() <= n_events)
+    found = score_survival(patients, model, {}, None, [], 0)
+    assert found["test"]["c_index"] == pytest.approx(1)
+    expected = pytest.approx([0.025**0.1, 1], abs=0.01) if n_events == 10 else None
+    assert found["test"]["intervals"]["c_index"] == expected
+    assert ("too few events" in text_of(report(found))) == (n_events == 2)

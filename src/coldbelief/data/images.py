@@ -1,8 +1,12 @@
 """Image files, decoded one at a time."""
 
+import math
 import os
-from collections import Counter
-from collections.abc import Sequence
+import struct
+import warnings
+from collections import Counter, deque
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -10,23 +14,51 @@ import numpy as np
 from PIL import Image, ImageOps
 from PIL.TiffImagePlugin import PHOTOMETRIC_INTERPRETATION
 
+from coldbelief.data.tiffs import MAX_PIXELS, Tiff, TiffPyramid, describe_tiff, on_white
 from coldbelief.errors import InputError
 from coldbelief.files import file_state
 from coldbelief.progress import log
 from coldbelief.sequences import ImageReader, Images
 
-MAX_PIXELS = 80_000_000
 # Pillow knows many more, some by running other programs.
 FORMATS = ("JPEG", "PNG", "TIFF", "BMP", "WEBP", "GIF", "PPM", "JPEG2000")
-SUFFIXES = frozenset(
-    {".jpg", ".jpeg", ".jfif", ".png", ".tif", ".tiff", ".bmp", ".webp", ".gif", ".pgm", ".ppm", ".jp2"}
-)
+# Content decides what a file is. These endings only make a file that nothing reads a failure, and not a stray.
 SLIDE_SUFFIXES = frozenset({".svs", ".ndpi", ".mrxs", ".scn", ".vms", ".vmu", ".bif", ".svslide", ".czi"})
+_IMAGE_SUFFIXES = frozenset({".jpg", ".jpeg", ".png", ".tif", ".tiff", ".bmp", ".webp", ".gif", ".pgm", ".ppm", ".jp2"})
 _NOT_IMAGES = frozenset({".csv", ".tsv", ".xlsx", ".txt", ".md", ".json", ".db", ".ini"})
 
 
 def read_image(path: Path) -> np.ndarray:
-    """Upright grey or RGB pixels, with transparency on white. Sixteen-bit grey keeps its depth."""
+    """Decode upright, square pixels of grey or RGB, with transparency on white. Sixteen-bit grey keeps its depth."""
+    tiff = describe_tiff(path)
+    if tiff is None:
+        return _read_with_pillow(path)
+    if math.prod(tiff.scale.squared(tiff.size)) > MAX_PIXELS:
+        raise _too_large(path)
+    pixels = _read_tiff(path, tiff)
+    size = tiff.scale.squared((pixels.shape[1], pixels.shape[0]))
+    if size == pixels.shape[1::-1]:
+        return pixels
+    return np.asarray(Image.fromarray(pixels).resize(size, Image.Resampling.BILINEAR))
+
+
+def _read_tiff(path: Path, tiff: Tiff) -> np.ndarray:
+    """Pillow heeds orientation and reads more kinds of pixel, and tifffile knows more layouts and compressions."""
+    if not tiff.is_colour:
+        return _read_with_pillow(path)
+    if not tiff.needs_tifffile:
+        with suppress(InputError):
+            return _read_with_pillow(path)
+    return np.asarray(TiffPyramid(path).read_region((0, 0), 0, tiff.size))
+
+
+def _too_large(path: Path) -> InputError:
+    return InputError(
+        f"{path} has more pixels than the limit for a plain image, {MAX_PIXELS:,}. Save it as a tiled TIFF."
+    )
+
+
+def _read_with_pillow(path: Path) -> np.ndarray:
     try:
         with Image.open(path, formats=FORMATS) as image:
             if image.width * image.height > MAX_PIXELS:
@@ -45,9 +77,7 @@ def read_image(path: Path) -> np.ndarray:
     except Image.UnidentifiedImageError as error:
         raise InputError(f"{path} is damaged, or is not an image.") from error
     except Image.DecompressionBombError as error:
-        raise InputError(
-            f"{path} has more pixels than the limit for a plain image, {MAX_PIXELS:,}. Save it as a tiled TIFF."
-        ) from error
+        raise _too_large(path) from error
     except (OSError, ValueError, SyntaxError, EOFError, TypeError) as error:
         raise InputError(f"{path} cannot be read: {error}.") from error
 
@@ -63,7 +93,7 @@ def _pixels(image: Image.Image) -> np.ndarray:
         return pixels.astype(np.uint16) if is_sixteen_bit else pixels
     mode = "L" if image.mode in ("1", "L", "LA") else "RGB"
     if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+        image = on_white(image)
     return np.asarray(image if image.mode == mode else image.convert(mode))
 
 
@@ -89,21 +119,72 @@ def paths_of(images: Images) -> list[Path] | None:
     return list(images.keys) if isinstance(images.reader, _FileReader) else None
 
 
-def is_hidden(name: str) -> bool:
-    return name.startswith(".") or name == "__MACOSX"
+def identify_image(path: Path) -> tuple[tuple[int, int], bool] | None:
+    """Return the size of an image that Pillow recognises, and whether it is in colour. No pixels are decoded."""
+    try:
+        with warnings.catch_warnings(action="ignore"), Image.open(path, formats=FORMATS) as image:
+            return image.size, Image.getmodebase(image.mode) != "L"
+    except (OSError, ValueError, SyntaxError, EOFError, TypeError, struct.error, Image.DecompressionBombError):
+        return None
+
+
+def slide_vendor(path: Path) -> str | None:
+    """Ask OpenSlide whose format a file has. Without OpenSlide, no file has one."""
+    try:
+        from openslide import OpenSlide
+    except ImportError:
+        return None
+    try:
+        return OpenSlide.detect_format(path)
+    except ValueError:  # a name that cannot be passed to C
+        return None
+
+
+def walk(root: Path) -> Iterator[tuple[Path, list[Path]]]:
+    """Yield each folder once, with its files in order. Hidden ones are left out.
+
+    Links are followed last, so a folder that can also be reached without one keeps its own name.
+    """
+    seen, starts = set(), deque([root])
+    while starts:
+        for folder, folders, names in os.walk(starts.popleft()):
+            real = Path(folder).resolve()
+            if real in seen:
+                folders.clear()
+                continue
+            seen.add(real)
+            folders[:] = sorted(filter(_is_visible, folders))
+            links = (Path(folder, name) for name in folders if Path(folder, name).is_symlink())
+            starts += [link for link in links if not real.is_relative_to(link.resolve())]
+            yield Path(folder), [Path(folder, name) for name in sorted(filter(_is_visible, names))]
+
+
+def _is_visible(name: str) -> bool:
+    return not name.startswith(".") and name != "__MACOSX"
 
 
 def find_images(folder: Path, *, quiet: bool = False) -> list[Path]:
-    """Every image and slide below a folder, in a fixed order. Links are followed, except back into themselves."""
-    found: list[Path] = []
-    for parent, folders, files in os.walk(folder, followlinks=True):
-        real = Path(parent).resolve()
-        visible = (name for name in folders if not is_hidden(name))
-        folders[:] = [name for name in visible if not real.is_relative_to((real / name).resolve())]
-        found += [Path(parent, name) for name in files if not is_hidden(name)]
-    wanted = SUFFIXES | SLIDE_SUFFIXES
-    others = Counter(path.suffix.lower() for path in found if path.suffix.lower() not in wanted | _NOT_IMAGES)
+    """List every image and slide below a folder, in a fixed order."""
+    images, others = [], Counter[str]()
+    for parent, files in walk(folder):
+        if (parent / "Slidedat.ini").exists():  # the pieces of a MIRAX slide begin like JPEG files
+            continue
+        for file in files:
+            if _is_image(file):
+                images.append(file)
+            elif file.suffix.lower() not in _NOT_IMAGES:
+                others[file.suffix.lower()] += 1
     if others and not quiet:
         counts = ", ".join(f"{count} {suffix or 'without an ending'}" for suffix, count in others.most_common(6))
         log.warning("Skipped files in %s that are not in a supported image format: %s.", folder, counts)
-    return sorted(path for path in found if path.suffix.lower() in wanted)
+    return sorted(images)
+
+
+def _is_image(path: Path) -> bool:
+    if path.suffix.lower() in _IMAGE_SUFFIXES | SLIDE_SUFFIXES:
+        return True
+    if not path.is_file():
+        return False
+    if vendor := slide_vendor(path):
+        return vendor != "dicom"  # each level of such a slide is a file, and would be an input of its own
+    return bool(identify_image(path) or describe_tiff(path))

@@ -5,7 +5,9 @@ from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
 
+from coldbelief.data.images import slide_vendor
 from coldbelief.data.pyramids import OpenedSlide
+from coldbelief.data.tiffs import is_tiff
 from coldbelief.data.tiles import Tiles
 from coldbelief.errors import InputError
 from coldbelief.sequences import Mapper
@@ -49,6 +51,8 @@ class Slide:
 def _digest(path: Path, size: int, modified: int) -> bytes:
     with path.open("rb") as file:
         digest = hashlib.file_digest(file, "sha256")
-    if path.suffix.lower() in (".mrxs", ".vms", ".vmu", ".dcm"):  # these keep their pixels in other files
+    vendor = slide_vendor(path)
+    # These keep their pixels in other files, as do those of Hamamatsu's formats that are no TIFF.
+    if vendor in ("mirax", "dicom") or (vendor == "hamamatsu" and not is_tiff(path)):
         digest.update(Slide(path, 1.0).open().properties.get("openslide.quickhash-1", "").encode())
     return digest.digest()

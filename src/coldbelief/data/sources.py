@@ -243,7 +243,7 @@ def _choose_features(
         kept = guessed.intersection(columns_named(table, asked.features))
         return listed_columns(source, table, asked.features, set(reserved) - kept)
     reserved += columns_tested(source, table, asked.where)
-    free = unclaimed_columns(table, reserved)
+    free = unclaimed_columns(table, reserved, described.rows["group"])
     if identifiers := table.columns.difference([*free, *reserved], sort=False).tolist():
         log.info("Left out as identifiers or row counts, unless --features names them: %s", columns.listed(identifiers))
     if target_for(asked).has_clinical_features:

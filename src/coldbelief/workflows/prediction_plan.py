@@ -8,7 +8,7 @@ from typing import NamedTuple, cast
 
 from coldbelief.data.ct import ScanFile, find_scans, is_scan, read_candidates
 from coldbelief.data.dataset import Columns, Dataset
-from coldbelief.data.images import find_images
+from coldbelief.data.images import find_images, slide_vendor
 from coldbelief.data.pictures import Pictures
 from coldbelief.data.sources import read_dataset
 from coldbelief.errors import InputError
@@ -101,7 +101,7 @@ class Plan:
     def _entries_of(self, path: Path) -> Iterator[Entry]:
         needs, image_format = self.model.needs_, self.model.image_format_
         # Slides come as DICOM files too, and a folder of images may hold a stray volume.
-        might_be_tissue = path.suffix.lower() == ".dcm" and image_format.channels == 3
+        might_be_tissue = image_format.channels == 3 and slide_vendor(path) == "dicom"
         is_folder = path.is_dir()
         if is_scan(path):
             holds_images = is_folder and bool(find_images(path, quiet=True))

@@ -3,20 +3,25 @@
 Identifiers are read only to tell series and patients apart. No message may quote them.
 """
 
+import re
+import tempfile
 from collections import Counter, defaultdict
 from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
 from coldbelief.data.ct import itk
-from coldbelief.data.ct.scan import Grid, Scan, require_hounsfield
+from coldbelief.data.ct.scan import Grid, Scan, require_hounsfield, store_rounded
 from coldbelief.errors import InputError
 from coldbelief.progress import log
 
 # Positions are often written to a tenth of a millimetre. A missing slice moves some by a third of a step or more.
 _STEP_TOLERANCE = 0.2
+# SpacingBetweenSlices, with or without its type, up to the first digit of a value of zero.
+_ZERO_SPACING = re.compile(rb"(\x18\x00\x88\x00(?:DS.\x00|.\x00\x00\x00)[ +.-]*)0", re.DOTALL)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -31,6 +36,7 @@ class Header:
     position: np.ndarray
     steps: np.ndarray
     thickness: float
+    has_zero_spacing: bool
     rescaled: bool
     unfit: str | None
 
@@ -73,6 +79,7 @@ def read_header(path: Path) -> Header:
         position=position,
         steps=steps,
         thickness=next((mm for tag in ("0018|0088", "0018|0050") if (mm := abs(numbers(tag)[0])) > 0), 1.0),
+        has_zero_spacing=reader.GetSpacing()[2] == 0,
         rescaled=numbers("0028|1052")[0] < 0,
         unfit=next((reason for reason, holds in reasons.items() if holds), None),
     )
@@ -117,11 +124,20 @@ def read_scan(name: str, files: Sequence[Path]) -> Scan:
     grid, headers = _stack(name, files)
     hu = np.empty(grid.shape, np.int16)
     for index, header in enumerate(headers):
-        with itk.reading(header.path, "DICOM") as reader:
-            itk.read_into(hu[index : index + 1], reader)
+        _read_slice(header, hu[index : index + 1])
     if not all(header.rescaled for header in headers):
         require_hounsfield(name, hu)
     return Scan.upright(hu, grid.affine)
+
+
+def _read_slice(header: Header, target: np.ndarray) -> None:
+    with itk.reading(header.path, "DICOM") as reader, ExitStack() as cleanup:
+        if header.has_zero_spacing:
+            # ITK will not decode such a slice. The positions give the spacing, so a copy with any other will do.
+            copy = Path(cleanup.enter_context(tempfile.TemporaryDirectory()), "slice")
+            copy.write_bytes(_ZERO_SPACING.sub(rb"\g<1>1", header.path.read_bytes(), count=1))
+            reader.SetFileName(str(copy))
+        store_rounded(header.path, target, itk.planes(reader, target.shape))
 
 
 def _stack(name: str, files: Sequence[Path]) -> tuple[Grid, list[Header]]:

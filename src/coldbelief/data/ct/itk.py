@@ -23,7 +23,7 @@ def reading(path: Path, form: str) -> Iterator[Any]:
     if not path.is_file():
         raise InputError(f"{path} does not exist.")
     reader = library().ImageFileReader()
-    reader.SetImageIO({"DICOM": "GDCMImageIO", "NIfTI": "NiftiImageIO", "MetaImage": "MetaImageIO"}[form])
+    reader.SetImageIO({"DICOM": "GDCMImageIO", "MetaImage": "MetaImageIO"}[form])
     reader.SetFileName(str(path))
     try:
         yield reader
@@ -31,10 +31,7 @@ def reading(path: Path, form: str) -> Iterator[Any]:
         raise InputError(f"{path} is damaged or incomplete, or is not a {form} image.") from None
 
 
-def read_into(target: np.ndarray, reader: Any) -> None:
-    """Fill int16 ``target`` with the reader's voxels, rounded."""
+def planes(reader: Any, shape: tuple[int, ...]) -> Iterator[np.ndarray]:
+    """Yield the planes of the reader's voxels, which have this shape. Each is valid until the next is asked for."""
     image = reader.Execute()
-    for plane, values in zip(target, library().GetArrayViewFromImage(image).reshape(target.shape), strict=True):
-        if values.dtype.kind == "f" and not np.isfinite(values).all():
-            raise InputError(f"{reader.GetFileName()} contains NaN or infinity.")
-        plane[:] = values if values.dtype == np.int16 else np.rint(values.astype(np.float32)).clip(-(2**15), 2**15 - 1)
+    yield from library().GetArrayViewFromImage(image).reshape(shape)

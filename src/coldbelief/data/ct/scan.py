@@ -1,8 +1,10 @@
 """A scan's voxels, and where they lie in the patient."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import permutations
+from pathlib import Path
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -82,6 +84,14 @@ class Scan:
     @property
     def grid(self) -> Grid:
         return Grid(self.hu.shape, self.affine)
+
+
+def store_rounded(path: Path, target: np.ndarray, planes: Iterable[np.ndarray]) -> None:
+    """Fill int16 ``target`` with the planes of a file, rounded."""
+    for plane, values in zip(target, planes, strict=True):
+        if values.dtype.kind == "f" and not np.isfinite(values).all():
+            raise InputError(f"{path} contains NaN or infinity.")
+        plane[:] = values if values.dtype == np.int16 else np.rint(values.astype(np.float32)).clip(-(2**15), 2**15 - 1)
 
 
 def require_hounsfield(name: str, hu: np.ndarray) -> None:

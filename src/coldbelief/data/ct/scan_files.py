@@ -1,17 +1,18 @@
 """Which files and folders are scans."""
 
 import os
-import re
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 from coldbelief.data.ct import dicom, volumes
 from coldbelief.data.ct.scan import Grid, Scan
-from coldbelief.data.images import is_hidden
+from coldbelief.data.images import walk
 from coldbelief.errors import InputError
 
+# Content decides what a file is. These endings only make a file that nothing reads a failure, and not a stray.
 _DICOM_SUFFIXES = frozenset({".dcm", ".dicom", ".ima"})
+# Old files have no preamble, and begin with one of the first elements of group 8.
+_FIRST_TAGS = tuple(bytes([8, 0, element, 0]) for element in (0x00, 0x05, 0x08, 0x12, 0x16))
 
 
 @dataclass(frozen=True)
@@ -46,7 +47,7 @@ class ScanFile:
 def is_scan(path: Path) -> bool:
     """Whether a file is a scan, or a folder holds one. It needs no SimpleITK."""
     if path.is_dir():
-        return any(is_scan(file) for _, files in _walk(path) for file in files)
+        return any(is_scan(file) for _, files in walk(path) for file in files)
     return bool(volumes.suffix_of(path)) or _is_dicom(path)
 
 
@@ -59,7 +60,7 @@ def find_scans(path: Path) -> list[ScanFile]:
             raise InputError(f"{path} is not a DICOM, NIfTI or MetaImage file.")
         return [ScanFile(str(path), (path,))]
     scans = []
-    for folder, files in _walk(path):
+    for folder, files in walk(path):
         scans += [ScanFile(str(file), (file,)) for file in files if volumes.suffix_of(file)]
         series = dicom.sort_into_series(folder, [file for file in files if _is_dicom(file)])
         scans += [ScanFile(name, tuple(slices)) for name, slices in series.items()]
@@ -71,22 +72,8 @@ def find_scans(path: Path) -> list[ScanFile]:
 def _is_dicom(path: Path) -> bool:
     if path.suffix.lower() in _DICOM_SUFFIXES:
         return True
-    # The end of a name such as 1.2.840.17 is no extension.
-    if not re.fullmatch(r"(\.\d+)?", path.suffix) or path.name.upper() == "DICOMDIR":
-        return False
-    if not (path.is_file() and os.access(path, os.R_OK)):
+    if path.name.upper() == "DICOMDIR" or not (path.is_file() and os.access(path, os.R_OK)):
         return False
     with path.open("rb") as file:
-        return file.read(132)[128:] == b"DICM"
-
-
-def _walk(root: Path) -> Iterator[tuple[Path, list[Path]]]:
-    """Each folder once, even through links, with its files in order. Hidden ones are left out."""
-    seen = set()
-    for folder, folders, names in os.walk(root, followlinks=True):
-        if (real := os.path.realpath(folder)) in seen:
-            folders.clear()
-            continue
-        seen.add(real)
-        folders[:] = sorted(name for name in folders if not is_hidden(name))
-        yield Path(folder), [Path(folder, name) for name in sorted(names) if not is_hidden(name)]
+        start = file.read(512)
+    return start[128:132] == b"DICM" or (start.startswith(_FIRST_TAGS) and b"1.2.840.10008" in start)

@@ -35,7 +35,7 @@ _FEWEST_SPECIMENS = 10
 
 def find_column(source: Path, table: pd.DataFrame, asked: str | None, usual: Sequence[str] = ()) -> str | None:
     """The column that was asked for, which must exist; otherwise the first of the usual names, if any."""
-    if asked in table.columns:
+    if asked and asked in table.columns:
         return _single(source, table, asked)
     for name in [asked] if asked else usual:
         matches = [column for column in table.columns if plain(column) == plain(name)]

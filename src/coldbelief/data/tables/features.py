@@ -6,6 +6,7 @@ from fnmatch import fnmatchcase
 from itertools import groupby
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 
 from coldbelief.data.tables import columns
@@ -14,10 +15,17 @@ from coldbelief.data.tables.reading import plain
 from coldbelief.errors import InputError
 
 
-def unclaimed_columns(table: pd.DataFrame, reserved: Collection[str]) -> list[str]:
-    """All that have no other role and do not name rows."""
+def unclaimed_columns(table: pd.DataFrame, reserved: Collection[str], groups: pd.Series) -> list[str]:
+    """List the columns that have no other role, and that do not name or count rows."""
     skipped = {*reserved, *columns.group_like(table)}
-    return [name for name in table.columns if name not in skipped and not is_identifier(table[name])]
+    _, first, group_of = np.unique(pd.factorize(groups)[0], return_index=True, return_inverse=True)
+
+    def once_a_group(cells: pd.Series) -> pd.Series:
+        """A patient's own measurement repeats on each of their rows, as an identifier would."""
+        texts = cells.to_numpy()
+        return cells.iloc[first] if len(first) < len(texts) and (texts == texts[first][group_of]).all() else cells
+
+    return [name for name, cells in table.items() if name not in skipped and not is_identifier(once_a_group(cells))]
 
 
 def listed_columns(source: Path, table: pd.DataFrame, asked: str, reserved: Collection[str]) -> list[str]:

@@ -50,14 +50,15 @@ def _are_serial_numbers(numbers: np.ndarray) -> bool:
     if goes_in_steps or len(values) < FEWEST_IDENTIFIERS:
         return bool(goes_in_steps)
     is_sorted = (steps > 0).all() or (steps < 0).all()
-    is_long_code = values[0] >= 10_000 and len(f"{values[0]:.0f}") == len(f"{values[-1]:.0f}")
+    is_even = np.corrcoef(values, np.arange(len(values)))[0, 1] > 0.98
+    shortest, longest = (len(f"{end:.0f}") for end in values[[0, -1]])
+    is_code = len(values) >= 20 and shortest == longest >= (5 if is_even else 7) and values[0] > 0
     if counts.max() > 1:
         comes_in_blocks = len(runs) == len(values) <= len(numbers) / 2 and not is_sorted
-        return bool(np.ptp(counts) == 0 or comes_in_blocks or (is_long_code and len(values) >= 20))
-    rises_evenly = is_sorted and abs(np.corrcoef(runs, np.arange(len(runs)))[0, 1]) > 0.98
+        return bool(is_code or np.ptp(counts) == 0 or comes_in_blocks)
     # Measurements that lay so close together would be equal this many times, on average.
     expected_ties = len(values) / (3 * np.median(np.diff(values)))
-    return bool(len(values) >= 20 and (rises_evenly or is_long_code or expected_ties > 6))
+    return bool(is_code or (len(values) >= 20 and is_sorted and is_even) or expected_ties > 6)
 
 
 def gives_away(values: np.ndarray, outcomes: np.ndarray, n_tried: int = 1, slack: float = _MISTAKES_OF_A_COPY) -> bool:
@@ -103,16 +104,20 @@ def refuse_giveaways(source: Path, features: pd.DataFrame, rows: pd.DataFrame) -
     numbers = features.to_numpy()
     # Rows of one group, and repeated rows, share values for an innocent reason, and are never parted.
     kept = ~rows.duplicated(["group", "label"]).to_numpy() & ~pd.Series(map(bytes, numbers)).duplicated().to_numpy()
-    labels = pd.factorize(rows["label"][kept])[0]
-    suspects = [
-        name
-        for name, values in zip(features, numbers[kept].T, strict=True)
-        if gives_away(values, labels, len(numbers.T)) and not _is_graded(values, labels)
-    ]
+    labels = pd.factorize(rows["label"])[0]
+    n_columns = numbers.shape[1]
+
+    def is_suspect(values: np.ndarray) -> bool:
+        codes, distinct = pd.factorize(values)
+        if 1 < len(distinct) <= labels.max() + 1 and gives_away(labels, codes, n_columns):
+            return True  # the label decides the column
+        return gives_away(values[kept], labels[kept], n_columns) and not _is_graded(values, labels)
+
+    suspects = [name for name, values in zip(features, numbers.T, strict=True) if is_suspect(values)]
     if suspects:
         raise InputError(
-            f"{source}: rows with one value of {columns.listed(suspects)} have one label, so the column may be a copy "
-            "of the label, or an identifier. If it tells patients apart, give it as --group. Otherwise list the "
+            f"{source}: {columns.listed(suspects)} gives the label away, so it may be a copy of the label, or an "
+            "identifier. If it tells patients apart, give it as --group. Otherwise list the "
             "real features with --features, which keeps any column that it names."
         )
 

@@ -6,7 +6,7 @@ import re
 import zipfile
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
-from itertools import groupby, islice, tee
+from itertools import chain, groupby, islice, tee
 from operator import attrgetter
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -58,7 +58,7 @@ def read_table(path: Path, expected: Iterable[str]) -> pd.DataFrame:
         else:
             best = max(headers, key=_Header.rank)
         below = (line for line in readings[best.reading](True) if line[0] > best.number)
-        table = _frame(path, best.cells, (line for line in below if _is_data(line[1], best.cells)))
+        table = _frame(path, best.cells, _data_lines(below, best.cells))
     except (OSError, csv.Error, zipfile.BadZipFile, KeyError, SyntaxError) as error:
         raise InputError(f"{path} cannot be read as a table: {getattr(error, 'strerror', None) or error}.") from error
     table.attrs["reading"] = best.reading
@@ -86,12 +86,12 @@ class _Header(NamedTuple):
         return set(map(plain, filter(None, self.cells)))
 
 
-def _is_data(cells: list[str], header: list[str]) -> bool:
-    """Tell a row of data from an empty one, from the header again, and from the element numbers that GDC puts below."""
-    n_of_header = sum(
-        cell == name != "" or cell.startswith("CDE_ID:") for cell, name in zip(cells[:9], header, strict=False)
-    )
-    return any(cells) and cells != header and n_of_header < 3
+def _data_lines(below: Iterator[Line], header: list[str]) -> Iterator[Line]:
+    """Leave out empty rows and the header's repeats. In GDC's supplements, the header goes on to a row of codes."""
+    lines = (line for line in below if any(line[1]) and line[1] != header)
+    first = list(islice(lines, 2))
+    n_of_header = max((place for place, (_, cells) in enumerate(first, 1) if "CDE_ID:" in cells[0]), default=0)
+    return chain(first[n_of_header:], lines)
 
 
 def _refuse_rivals(path: Path, sheets: list[str]) -> None:
