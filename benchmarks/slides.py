@@ -3,6 +3,7 @@
 speed   tiles a second from file to prediction by RUN, against OpenSlide with DINOv2-small
 read    finding the tissue and reading its tiles; set PEER_PYTHON to an interpreter that has LazySlide
 memory  peak memory of predicting a slide of 50,000 x 50,000 pixels by RUN, with its heat map
+ome     the same for an OME-TIFF, whose levels are in sub-IFDs
 weak    training on slide labels alone, where 5% of a cancer slide is tumour
 """
 
@@ -47,19 +48,23 @@ def write_slide(path, grid):
                 Image.fromarray(block).crop(box).save(content, "JPEG", quality=85)
                 yield content.getvalue()
 
+    is_ome = path.name.endswith(".ome.tif")
     with tifffile.TiffWriter(path, bigtiff=True) as file:
         for step in (1, 4, 16):
             stock, extent = np.stack([image.reduce(step) for image in images]), len(grid) * SIDE // step
+            layout = {"metadata": None}
+            if is_ome and step == 1:
+                layout = {"subifds": 2, "metadata": {"PhysicalSizeX": MPP, "PhysicalSizeY": MPP}}
             file.write(
                 encoded(stock, extent), shape=(extent, extent, 3), dtype="uint8", tile=(256, 256), compression="jpeg",
-                photometric="ycbcr", subsampling=(2, 2), subfiletype=int(step > 1), metadata=None,
+                photometric="ycbcr", subsampling=(2, 2), subfiletype=int(step > 1), **layout,
                 resolution=(1e4 / MPP / step,) * 2, resolutionunit="CENTIMETER",
             )  # fmt: skip
     return path
 
 
 def round_section(n_across, share):
-    path = folder / f"section-{n_across}.tif"
+    path = folder / f"section-{n_across}{'.ome' if check == 'ome' else ''}.tif"
     down, across = (np.indices((n_across, n_across)) + 0.5) / n_across - 0.5
     inside = np.pi * (down**2 + across**2) < share
     grid = np.where(inside, rng.choice(rows.index[:: len(rows) // 200], inside.shape), -1)
@@ -151,4 +156,4 @@ def weak():
     )
 
 
-{"speed": speed, "read": read, "memory": memory, "weak": weak}[check]()
+{"speed": speed, "read": read, "memory": memory, "ome": memory, "weak": weak}[check]()
