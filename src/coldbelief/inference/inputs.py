@@ -82,13 +82,14 @@ class Inputs(ABC):
 
     def copy_sets(self) -> np.ndarray:
         """Number the inputs so that copies and near-copies, and only they, are equal."""
-        return self._equal_sets() if self.fingerprints is None else find_copies(self.fingerprints)
+        return self.equal_sets() if self.fingerprints is None else find_copies(self.fingerprints)
 
     def near_copies_of(self, known: np.ndarray) -> np.ndarray:
         """Mark the inputs that are near-copies of those with the ``known`` fingerprints."""
         return np.zeros(len(self.digests), bool) if self.fingerprints is None else copies_of(self.fingerprints, known)
 
-    def _equal_sets(self) -> np.ndarray:
+    def equal_sets(self) -> np.ndarray:
+        """Number the inputs so that only exact copies are equal."""
         own_numbers = len(self.digests) + np.arange(len(self.digests))
         return np.where(self.recognisable, pd.factorize(self.digests)[0], own_numbers)
 
@@ -115,7 +116,7 @@ class FeatureInputs(Inputs):
         return self._fingerprints
 
     def copy_sets(self) -> np.ndarray:
-        return join_rounded_rows(self.fingerprints, self._equal_sets())
+        return join_rounded_rows(self.fingerprints, self.equal_sets())
 
     def near_copies_of(self, known: np.ndarray) -> np.ndarray:
         return rounded_copies_of(self.fingerprints, known)

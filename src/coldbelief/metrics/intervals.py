@@ -22,7 +22,7 @@ class Support(NamedTuple):
     """How much independent evidence a metric rests on.
 
     A metric may be a mean over strata, such as classes or folds. ``n_groups`` counts the groups of the smallest.
-    ``n_effective`` is Kish's number of equal groups that would weigh as the metric's own do, and ``n_least`` is the
+    ``n_effective`` is the number of equal groups that are as uncertain as the metric's own, and ``n_least`` is the
     least such number of one stratum. ``stretch`` restores the spread that resampling loses within small strata.
     """
 
@@ -43,13 +43,18 @@ def support_of(groups: np.ndarray, *strata: np.ndarray) -> Support:
     if not len(by_group):
         return NO_SUPPORT
     shares = by_group / by_group.sum(axis=1, keepdims=True)
-    n_effective = 1 / np.sum(shares.mean(axis=0) ** 2)
-    n_least = 1 / np.sum(shares**2, axis=1).max()
+    n_effective = _effective_number(shares.mean(axis=0))
+    n_least = min(map(_effective_number, shares))
     sizes = np.count_nonzero(by_group, axis=1)
     typical_size = max(1 / np.mean(1 / sizes), 1.5)
     # The unseen group makes up for the loss in one stratum, but not for that in the others.
     lost_variance = (1 - 1 / len(sizes)) * 2 / (typical_size - 1)
     return Support(int(sizes.min()), n_effective, n_least, len(sizes), float(np.sqrt(1 + lost_variance)))
+
+
+def _effective_number(shares: np.ndarray) -> float:
+    """Count groups at the size of those that cause the variance. Kish's number is too hopeful where a few are large."""
+    return float(np.sum(shares**2) / np.sum(shares**3))
 
 
 def weakest(supports: Sequence[Support]) -> Support:

@@ -85,4 +85,6 @@ def with_copies_grouped(data: Dataset, inputs: Inputs) -> Dataset:
     """Search the inputs for copies and keep those together, unless the user said that all rows are independent."""
     if data.independent or (data.target.has_clinical_features and not data.holds_images):
         return data
-    return with_copies(data, inputs.copy_sets())
+    # CT patches of air or of a chest wall are alike in every patient, so only equal ones link known patients.
+    are_patches_of_patients = data.window and data.groups_are_patients and not data.rows["group"].is_unique
+    return with_copies(data, inputs.equal_sets() if are_patches_of_patients else inputs.copy_sets())

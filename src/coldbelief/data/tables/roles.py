@@ -13,6 +13,7 @@ from coldbelief.data.tables import columns
 from coldbelief.data.tables.features import columns_named
 from coldbelief.data.tables.identifiers import hidden_group
 from coldbelief.data.tables.numbers import read_column
+from coldbelief.data.tables.reading import plain
 from coldbelief.errors import InputError
 
 MPP_RANGE = (0.01, 100)
@@ -123,8 +124,11 @@ def _group_column(
     for name in () if named else columns.specimen_like(free):
         if (survival.groupby(table[name]).nunique() == 1).all(axis=None):
             return name
+    # A list of images has many columns that no model sees, so a guess from values does not overrule its own split.
+    names = set(map(plain, table.columns))
+    lists_split_images = not names.isdisjoint(columns.PATH_NAMES) and not names.isdisjoint(("fold", "split"))
+    hidden = None if outcomes.empty else hidden_group(free, outcomes, only_named=bool(named) or lists_split_images)
     # A case number that differs on every row keeps nothing together, so an identifier that repeats is better.
-    hidden = None if outcomes.empty else hidden_group(free, outcomes, only_named=bool(named))
     return hidden or named
 
 
