@@ -15,6 +15,9 @@ _NOTHING_FOUND = re.compile(
 # These mean the same only as one of two answers. Among more classes they are grades or codes.
 _NO = {"no", "n", "false", "low", "0", "-1"}
 
+UNLABELLED = ("", "unlabelled", "unlabeled", "unknown")
+"""Where cases may lack labels, these stand for none, unless the model has such a class."""
+
 
 def spelling_key(text: str) -> str:
     """Equal for texts that differ only in case, spacing, Unicode form, a last full stop or a whole number's ``.0``."""

@@ -115,7 +115,7 @@ def train(
     terminal.summarise(metrics, out)
 
 
-@_command(ROWS | only(SCORING, "horizons") | {"trained_mpp": options.TrainedMpp} | MACHINES)
+@_command(ROWS | only(SCORING, "background", "horizons") | {"trained_mpp": options.TrainedMpp} | MACHINES)
 def predict(
     run: options.Run,
     inputs: Annotated[
@@ -132,6 +132,7 @@ def predict(
         table = _workflow("predict")(
             run, inputs, out, _gather(workflows.Columns, given), heatmaps=heatmaps, overlap=overlap,
             trained_mpp=given["trained_mpp"], candidates=candidates, horizons=given["horizons"],
+            background=given["background"],
         )  # fmt: skip
     counts = table["status"].value_counts()
     typer.echo(f"Wrote {len(table)} rows to {out}: {', '.join(f'{n} {status}' for status, n in counts.items())}.")
@@ -139,11 +140,28 @@ def predict(
         raise typer.Exit(terminal.SOME_UNREADABLE)
 
 
-@_command(ROWS | OUTCOMES | SCORING | {"trained_mpp": options.TrainedMpp} | MACHINES)
+@_command(ROWS | OUTCOMES | SCORING | {"merge": options.Merge, "trained_mpp": options.TrainedMpp} | MACHINES)
 def evaluate(run: options.Run, data: options.Data, out: options.Out, **given: Any) -> None:
     """Score a trained model on labelled data, leaving out what it was trained on."""
     with _running(given):
         metrics = _workflow("evaluate")(run, data, out, *_study(given), trained_mpp=given["trained_mpp"])
+    terminal.summarise(metrics, out)
+
+
+@_command(ROWS | OUTCOMES | SCORING | only(options.MODEL, "seed") | {"trained_mpp": options.TrainedMpp} | MACHINES)
+def adapt(
+    run: options.Run,
+    data: options.Data,
+    out: options.Out,
+    test_fold: options.TestFold = None,
+    refit: Annotated[bool, typer.Option("--refit", help="After testing, adapt to all of the data.")] = False,
+    **given: Any,
+) -> None:
+    """Teach a trained model a new laboratory, from a few labelled cases and any with an empty label."""
+    with _running(given):
+        metrics = _workflow("adapt")(
+            run, data, out, *_study(given), test_fold=test_fold, refit=refit, trained_mpp=given["trained_mpp"]
+        )
     terminal.summarise(metrics, out)
 
 

@@ -67,6 +67,10 @@ TISSUE = {
 }
 SCORING = {
     "positive": _option(str, "Of two classes, the one that sensitivity is about."),
+    "background": _option(
+        str, "The class that means that nothing was found, or none. Default: one named as benign.", metavar="CLASS"
+    ),
+    "by": _option(list[str], "Also give results for each value of this column. May be repeated.", metavar="COL"),
     "horizons": _list(
         float, "Times at which to give survival.", "365,1095", lambda times: all(0 < t < 1e12 for t in times)
     ),
@@ -101,4 +105,5 @@ MACHINES = {
     "device": _option(str, "cpu, cuda or cuda:N. Default: a GPU if there is one and the work is large."),
 }
 STUDY = ROWS | OUTCOMES | PREDICTORS | MODEL | MACHINES
+Merge = _option(list[str], "Score classes as one, as in cancer=adenocarcinoma,squamous. May be repeated.")
 TrainedMpp = positive_number("Microns a pixel of the training images, if the model does not record them.")

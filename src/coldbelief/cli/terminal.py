@@ -67,7 +67,26 @@ def _progress() -> Iterator[None]:
 
 def summarise(metrics: dict[str, Any], out: Path) -> None:
     """Print a study's headline figures and its cautions."""
+    if "test" in metrics:
+        _print_scores(metrics)
+    for caution in metrics["cautions"]:
+        typer.echo(caution)
+    for chip in sorted({layer["chip"] for layer in metrics["pretraining"] if "chip" in layer}):
+        typer.echo(f"Pre-trained on the chip: {chip}")
+    if metrics["chip_contributed"] is False:
+        typer.echo("The chip contributed nothing: its reads were rejected, or were no better than random bits.")
+    typer.echo(f"Report: {out / 'report.html'}")
+
+
+def _print_scores(metrics: dict[str, Any]) -> None:
+    declined = metrics["declined"]
+    if "before" in metrics:
+        typer.echo(f"Before adapting: {_coverage(metrics['before'])}\nAfter adapting: {_coverage(declined)}")
+    elif declined["n"]:
+        typer.echo(_coverage(declined))
     scores = {"Test": metrics["test"]}
+    if declined["n"] and declined["rest"]:
+        scores["Test, without the declined"] = declined["rest"]
     scores |= {f"Baseline ({name.replace('_', ' ')})": each for name, each in metrics["baselines"].items()}
     for level, noun in {"patients": metrics["split"]["group"], "nodules": "nodule"}.items():
         if level in metrics:
@@ -79,13 +98,13 @@ def summarise(metrics: dict[str, Any], out: Path) -> None:
     if metrics["tiles"] is not None:
         sizes = metrics["split"]["sizes"]
         typer.echo("Slides: " + ", ".join(f"{size['rows']} {part}" for part, size in sizes.items()) + ".")
-    for caution in metrics["cautions"]:
-        typer.echo(caution)
-    for chip in sorted({layer["chip"] for layer in metrics["pretraining"] if "chip" in layer}):
-        typer.echo(f"Pre-trained on the chip: {chip}")
-    if metrics["chip_contributed"] is False:
-        typer.echo("The chip contributed nothing: its reads were rejected, or were no better than random bits.")
-    typer.echo(f"Report: {out / 'report.html'}")
+
+
+def _coverage(declined: dict[str, Any]) -> str:
+    text = f"{declined['n']} of {declined['of']} test cases declined ({declined['share']:.1%})"
+    if "right" in declined:
+        text += f"; with the status ok, {declined['right']:.1%} are right and {declined['wrong']:.1%} wrong"
+    return text
 
 
 def _headline(scores: dict[str, Any], measure: dict[str, str]) -> str:

@@ -8,6 +8,8 @@ import pandas as pd
 
 from coldbelief.sequences import Images
 
+BY = "by "
+
 
 @dataclass(frozen=True)
 class Columns:
@@ -20,7 +22,8 @@ class Columns:
     ``COL!=VALUE``, and all must hold. ``split_by`` names a column, such as the hospital, whose values are held out
     whole. ``mpp`` gives the microns per pixel of images and slides that have none of their own.
     ``scans`` is the folder for a table of CT candidates, by default the table's own. ``window`` and ``spacing`` say
-    how CT patches were cut, or are to be.
+    how CT patches were cut, or are to be. ``by`` names columns for whose values results are also given apart.
+    With ``partly_labelled``, a label may be empty.
     """
 
     path: str | None = None
@@ -37,6 +40,8 @@ class Columns:
     scans: Path | None = None
     window: tuple[float, float] | None = None
     spacing: float | None = None
+    by: tuple[str, ...] = ()
+    partly_labelled: bool = False
 
 
 class Target(Protocol):
@@ -76,12 +81,12 @@ class Dataset:
     rows : DataFrame
         Has ``path`` and ``group`` as text, and the target's columns: ``label``, or ``time`` and ``event``. It may
         also have ``fold``, ``split``, ``magnification``, ``mpp``, ``nodule`` and, with ``split_by``, ``block``.
-        The search for copies adds ``copy`` and ``cluster``.
+        The search for copies adds ``copy`` and ``cluster``. A column of subgroups has `BY` before its name.
     grouped_by : str or None
         Where the groups came from. Without it, each row is a group of its own.
     covariates : DataFrame or None
         Floats with NaN for gaps, or text with None.
-    mpp, window, spacing
+    mpp, window, spacing, partly_labelled
         As in `Columns`.
     independent : bool
         Whether the user said that no groups are wanted.
@@ -111,6 +116,7 @@ class Dataset:
     groups_guessed: bool = False
     groups_are_patients: bool = False
     where: tuple[str, ...] = ()
+    partly_labelled: bool = False
 
     @property
     def holds_images(self) -> bool:

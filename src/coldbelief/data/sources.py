@@ -102,6 +102,7 @@ def read_dataset(source: Path, asked: Columns, needs: Needs | None = None, *, la
         groups_guessed=described.groups_guessed,
         groups_are_patients=described.groups_are_patients,
         where=asked.where,
+        partly_labelled=asked.partly_labelled,
     )
 
 
@@ -229,8 +230,8 @@ def _check_image_options(source: Path, asked: Columns, images: Images | None) ->
 
 
 def _mnist(source: Path, asked: Columns) -> Dataset:
-    if asked.time or asked.where or asked.split_by:
-        raise InputError(f"{source} holds MNIST's files, which have no columns for --time, --where or --split-by.")
+    if asked.time or asked.where or asked.split_by or asked.by:
+        raise InputError(f"{source} holds MNIST's files, which have no columns for options such as --where.")
     return mnist_dataset(source)
 
 

@@ -14,6 +14,7 @@ from coldbelief.progress import log
 PAPER_SHARES = (0.5, 0.25, 0.25)
 # Of what is left when the test rows are given.
 VALIDATION_SHARE = 0.125
+_FEWEST_TO_TEST = 8
 _PARTS = np.array(["train", "validation", "test", "unlabelled"])
 
 
@@ -43,11 +44,7 @@ def train_split(data: Dataset, test_fold: int | None, seed: int) -> Split:
     if test_fold is not None:
         if data.split_by:
             raise InputError("--split-by ignores the data's own folds, so it cannot go with --test-fold.")
-        folds = given_folds(data)
-        if folds is None or test_fold not in folds:
-            has = "no 'fold' column" if folds is None else f"only the folds {listed(np.unique(folds).tolist())}"
-            raise InputError(f"Fold {test_fold} cannot be the test fold: {data.source} has {has}.")
-        return around_test(data, folds == test_fold, seed, f"fold {test_fold} for testing")
+        return around_test(data, _in_fold(data, test_fold), seed, f"fold {test_fold} for testing")
     if "split" in rows:
         _refuse_parted_groups(data, "split")
         part = rows["split"].to_numpy(str)
@@ -71,6 +68,40 @@ def train_split(data: Dataset, test_fold: int | None, seed: int) -> Split:
         if all(rows["label"][split.part == part].nunique() == rows["label"].nunique() for part in _PARTS[:3]):
             break
     return _checked(data, split)
+
+
+def adaptation_split(data: Dataset, test_fold: int | None, seed: int) -> Split:
+    """Test on a given fold, on the data's own test rows, or on a quarter of the groups if there are enough.
+
+    Rows without a label are ``unlabelled``, or ``unused`` if their group is for testing.
+    """
+    rows, units = data.rows, clusters_of(data.rows)
+    strata = rows[data.target.stratum]
+    is_labelled = (strata != "").to_numpy()
+    if test_fold is not None:
+        test, description = _in_fold(data, test_fold), f"fold {test_fold} for testing"
+    elif "split" in rows:
+        _refuse_parted_groups(data, "split")
+        test, description = (rows["split"] == "test").to_numpy(), "the data's own test rows"
+    elif units[is_labelled].nunique() >= _FEWEST_TO_TEST:
+        dealt = deal(units[is_labelled].to_numpy(str), strata[is_labelled].to_numpy(str), [0.75, 0.25], seed)
+        test = units.isin(units[is_labelled][dealt == 1]).to_numpy()
+        # A class never loses its last group to testing.
+        test = test & ~units.isin(units[is_labelled & ~strata.isin(strata[~test])]).to_numpy()
+        description = "a quarter for testing"
+    else:
+        test, description = np.zeros(len(rows), bool), f"nothing for testing, which needs {_FEWEST_TO_TEST} groups"
+    if not (is_labelled & ~test).any():
+        raise InputError(f"{data.source} has no labelled rows to adapt to.")
+    return Split(np.array(["train", "test", "unlabelled", "unused"])[test + 2 * ~is_labelled], description)
+
+
+def _in_fold(data: Dataset, test_fold: int) -> np.ndarray:
+    folds = given_folds(data)
+    if folds is None or test_fold not in folds:
+        has = "no 'fold' column" if folds is None else f"only the folds {listed(np.unique(folds).tolist())}"
+        raise InputError(f"Fold {test_fold} cannot be the test fold: {data.source} has {has}.")
+    return folds == test_fold
 
 
 def given_folds(data: Dataset) -> np.ndarray | None:

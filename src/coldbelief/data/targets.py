@@ -37,8 +37,10 @@ class Labels:
                 f"{source} has no 'label' column. Its columns are: {columns.listed(table.columns)}. "
                 "Name the one that holds the classes with --label, or a survival outcome with --time and --event."
             )
-        labels = columns.one_spelling(columns.filled(source, table[name]))
-        return labels.to_frame("label"), {"label": name}
+        cells = table[name]
+        is_missing = cells.str.casefold().isin(columns.MISSING)
+        labels = cells.mask(is_missing, "") if asked.partly_labelled else columns.filled(source, cells)
+        return columns.one_spelling(labels).to_frame("label"), {"label": name}
 
     def check_trainable(self, data: Dataset) -> None:
         sizes = clusters_of(data.rows).groupby(data.rows["label"]).nunique()

@@ -74,7 +74,7 @@ def _from_format_1(tensors: Tensors, description: dict[str, Any]) -> Tensors:
     familiarity = {f"familiarity/laboratories/0/signature/{name}": tensor for name, tensor in region.items()}
     if description["estimator"] == "ConvDBNClassifier":
         return _image_classifier_from_format_1(tensors, fitted, description["settings"]["positive"]) | familiarity
-    fitted["feature_check"] = "signature"
+    fitted["n_unjudged"] = 0
     # A model of bags learned its background. Any other lets go of one that a word within its name had chosen.
     if not fitted["reader"]["by_slide"] and _FORMAT_1_NEGATIVE.search(str(fitted["background"])):
         fitted["background"] = background_class(fitted["head"]["fitted"]["classes"]["values"])

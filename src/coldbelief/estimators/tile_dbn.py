@@ -189,7 +189,7 @@ class TileDBN(Stack):
             if len(unlabelled):
                 options["X_unlabelled"] = self._training_inputs(unlabelled)[1]
         head.fit(inputs, y, groups, **options)
-        self._fit_familiarity(entries, held_entries, groups, sample, seed)
+        self._fit_familiarity(cases, entries, held_entries, groups, sample, seed)
         self.alarm_levels_ = None
         if isinstance(head, DBNClassifier) and isinstance(held, np.ndarray) and len(held):
             self.alarm_levels_ = alarm_levels(head.tile_evidence(held), known_labels(head.classes_, y_val, len(held)))
@@ -434,15 +434,21 @@ class TileDBN(Stack):
             if len(places):
                 yield [format_image(tiles[place], image_format, case) for place in places.tolist()]
 
-    def _fit_familiarity(self, entries: list[Path], held: list[Path], groups: Any, sample: Images, seed: int) -> None:
+    def _fit_familiarity(
+        self, cases: Cases, entries: list[Path], held: list[Path], groups: Any, sample: Images, seed: int
+    ) -> None:
         """Without validation cases, every fifth group is set apart to choose the limits on."""
         if not held:
             is_apart = self._groups_or_rows(groups, len(entries)) % 5 == 4
             entries, held = list(compress(entries, ~is_apart)), list(compress(entries, is_apart))
-        stained = self._extractor.reader.stained
-        self.familiarity_ = Familiarity(stained, "embedding" if self.encoder else "signature")
+            cases = cases.subset(np.flatnonzero(~is_apart))
+        extractor = self._extractor
+        has_activity = self.n_embedding_ < extractor.source.n_features
+        self.familiarity_ = Familiarity(extractor.reader.stained, self.n_embedding_ if has_activity else 0)
         if held:
-            features, held_out = sample_findings(entries)[0]["features"], sample_findings(held)[0]
+            # The tiles of slides have their glass and their variety of stains already.
+            changed = [] if self.takes_bags_ else extractor.changed_entries(cases.images, entries)
+            features, held_out = sample_findings([*entries, *changed])[0]["features"], sample_findings(held)[0]
             with reproducible_threads():
                 self.familiarity_ = self.familiarity_.fitted(features, sample, held_out, len(held), seed)
 
@@ -494,7 +500,7 @@ class TileDBN(Stack):
             "pretraining": self._filter_records,
             "background": getattr(self, "background_", None),
             "alarm_levels": self.alarm_levels_,
-            "feature_check": self.familiarity_.feature_check,
+            "n_unjudged": self.familiarity_.n_embedding,
         }
 
     def _settings(self) -> dict[str, Any]:
@@ -510,9 +516,7 @@ class TileDBN(Stack):
             network = TextureNet(reader.format, self.n_filters, 1)
             network.load_state_dict(unnest(tensors, "filters"))
             self._extractor = Extractor(reader, FilterSource(network))
-        self.familiarity_ = Familiarity(reader.stained, fitted["feature_check"]).restored(
-            unnest(tensors, "familiarity")
-        )
+        self.familiarity_ = Familiarity(reader.stained, fitted["n_unjudged"]).restored(unnest(tensors, "familiarity"))
         self.alarm_levels_ = fitted["alarm_levels"]
         self.background_, self._filter_records = fitted["background"], fitted["pretraining"]
         self.head_ = clone(self.head)._revive(unnest(tensors, "head"), fitted["head"])

@@ -73,12 +73,13 @@ def joined(parts: Iterable[Arrays]) -> Arrays:
 class Familiarity:
     """Judges surveyed images, each together with the ``features`` that the model itself found in it.
 
-    ``feature_check`` names the check of those features. ``colours`` and ``zoom_weights`` decide nothing: they are a
-    region of the training images' colours and a linear estimate of the field of view, which explain a refusal.
+    Of an encoder's features, the first ``n_embedding`` are its usual embedding. They are not judged, since the layers
+    beneath tell tissues apart better. ``colours`` and ``zoom_weights`` decide nothing: they are a region of the
+    training images' colours and a linear estimate of the field of view, which explain a refusal.
     """
 
     stained: bool
-    feature_check: str = "signature"
+    n_embedding: int = 0
     laboratories: Laboratories = field(default_factory=Laboratories)
     colours: Mixture | None = None
     zoom_weights: Tensor | None = None
@@ -108,7 +109,7 @@ class Familiarity:
 
     def descriptions(self, found: Arrays) -> Descriptions:
         """Name what was found by the checks that judge it. Only a stain's colours are free to change."""
-        features = {self.feature_check: found["features"]}
+        features = {"activity" if self.n_embedding else "signature": found["features"][:, self.n_embedding :]}
         if self.stained:
             return {"texture": found["texture"], **features}
         return {"tones": np.c_[found["texture"], found["colours"]], **features}

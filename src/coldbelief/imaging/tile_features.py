@@ -19,13 +19,14 @@ from coldbelief.imaging.readout import texture_sizes, texture_statistics
 from coldbelief.imaging.slide_reading import describe_tiles, open_tiles
 from coldbelief.imaging.stains import TYPICAL, Palette
 from coldbelief.imaging.tile_cache import Arrays, cached, digest_of, read_entry
-from coldbelief.learning.batches import evenly_spaced
+from coldbelief.imaging.views import as_if_elsewhere
+from coldbelief.learning.batches import evenly_spaced, stream
 from coldbelief.learning.pooling import overall_reason
 from coldbelief.learning.threads import parallel_map, reproducible_threads
 from coldbelief.needs import ImageFormat
 from coldbelief.parallel import spread
 from coldbelief.progress import log, track
-from coldbelief.sequences import Cases, SlideLike, TileGrid
+from coldbelief.sequences import Cases, Images, SlideLike, TileGrid
 from coldbelief.status import NOTHING_TO_READ
 from coldbelief.tissue import Content
 
@@ -116,6 +117,20 @@ class Extractor:
 
         with reproducible_threads():
             return list(track("Describing images", parallel_map(entry, range(len(cases))), len(cases)))
+
+    def changed_entries(self, images: Images, entries: Sequence[Path]) -> list[Path]:
+        """Describe a fifth of some images, which have these entries, as other laboratories might have made them.
+
+        An image's own content decides whether and how it is changed, so the folds of a study share these entries.
+        """
+
+        def entry(index: int) -> Path:
+            pixels = read_formatted(images, index, self.reader.format)
+            return self._image_entry(as_if_elsewhere(pixels, self.reader.stained, stream(0, entries[index].name)))
+
+        chosen = np.argsort([path.name for path in entries])[: min(len(entries) // 5, _CHECKED_TILES)].tolist()
+        with reproducible_threads():
+            return list(track("Describing changed images", parallel_map(entry, chosen), len(chosen)))
 
     def slide_entry(self, slide: SlideLike) -> Path:
         """Return a slide's file, which also has ``corners``. Blank tiles are left out, unless there are no others."""

@@ -14,8 +14,8 @@ from coldbelief.imaging.stains import recolour, restain
 _OBJECT_ZOOM, _TEXTURE_ZOOM = 0.1, 0.5
 _BORDER_SHARE = 0.3
 # How another laboratory's image may differ: in the logarithm of its field of view, and how often in other ways.
-_OTHER_ZOOM = 0.2
-_SAVED_AGAIN, _PARTLY_GLASS, _RESTAINED, _RECOLOURED = 0.6, 0.2, 0.5, 0.3
+_OTHER_ZOOM = 0.25
+_ZOOMED, _SAVED_AGAIN, _PARTLY_GLASS, _RESTAINED, _RECOLOURED = 0.5, 0.5, 0.2, 0.5, 0.3
 # A scan is swept in steps of four pixels, so whatever it finds is up to two from the centre.
 _SHIFT = 2.0
 
@@ -52,7 +52,8 @@ def texture_views(images: Sequence[np.ndarray], side: int, turn: bool, rng: np.r
 
 def as_if_elsewhere(pixels: np.ndarray, stained: bool, rng: np.random.Generator) -> np.ndarray:
     """Return a formatted image as floats, changed as another laboratory's handling of the same tissue might."""
-    pixels = zoomed(pixels, np.exp(rng.uniform(-_OTHER_ZOOM, _OTHER_ZOOM)))
+    if rng.random() < _ZOOMED:
+        pixels = zoomed(pixels, np.exp(rng.uniform(-_OTHER_ZOOM, _OTHER_ZOOM)))
     floats = as_floats(pixels)
     if not stained:
         return floats

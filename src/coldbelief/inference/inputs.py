@@ -37,7 +37,7 @@ from coldbelief.tasks import Task
 from coldbelief.tasks.recipe import Recipe
 
 _COMPARED_COLUMNS, _FINE_STEPS = 1000, 4
-_IMAGE_OPTIONS = ("image_size", "encoder", "tile_microns", "stain", "pooling", "sensitivity")
+_IMAGE_OPTIONS = ("image_size", "encoder", "tile_microns", "stain", "pooling", "sensitivity", "background")
 
 
 class Inputs(ABC):
@@ -55,6 +55,10 @@ class Inputs(ABC):
     @abstractmethod
     def take(self, rows: np.ndarray) -> ModelInputs:
         """Return some of the inputs, each as a case of its own."""
+
+    def take_by_kind(self, rows: np.ndarray) -> list[tuple[np.ndarray, ModelInputs]]:
+        """Return some of the inputs in parts that a model takes at once, each with its positions among the rows."""
+        return [(np.arange(len(rows)), self.take(rows))]
 
     def take_together(self, members: Sequence[np.ndarray]) -> Cases:
         """Return each array of rows as one case, with the covariates of its first row."""
@@ -127,10 +131,10 @@ class ImageInputs(Inputs):
 
     unit = "image"
 
-    def __init__(self, data: Dataset, images: Images, image_format: ImageFormat) -> None:
+    def __init__(self, images: Images, covariates: pd.DataFrame | None, image_format: ImageFormat) -> None:
         self.images = stored(images, image_format)
         self.digests = digests_of(self.images)
-        self._cases = Cases(self.images, covariates=data.covariates)
+        self._cases = Cases(self.images, covariates=covariates)
 
     def take(self, rows: np.ndarray) -> Cases:
         return self._cases.subset(rows)
@@ -141,15 +145,53 @@ class SlideInputs(Inputs):
 
     unit = "slide"
 
-    def __init__(self, data: Dataset, pictures: Pictures, image_format: ImageFormat) -> None:
-        slides = [pictures.slide(index) for index in range(len(data.rows))]
+    def __init__(self, slides: list[Slide], covariates: pd.DataFrame | None, image_format: ImageFormat) -> None:
         surveys = list(spread("Finding tissue", partial(_survey, image_format), slides))
         self.digests = _as_digests(digest for digest, _ in surveys)
         self.n_tiles = np.array([n_tiles for _, n_tiles in surveys])
-        self._cases = Cases.of(slides, data.covariates)
+        self._cases = Cases.of(slides, covariates)
 
     def take(self, rows: np.ndarray) -> Cases:
         return self._cases.subset(rows)
+
+
+class MixedInputs(Inputs):
+    """Fields, together with images that are large enough to be tiled. Each row is scored in the way that suits it."""
+
+    unit = "image"
+
+    def __init__(self, fields: Inputs, slides: Inputs, are_slides: np.ndarray) -> None:
+        self._fields, self._slides, self._are_slides = fields, slides, are_slides
+        self._places = self._joined(np.arange(len(fields.digests)), np.arange(len(slides.digests)))
+        self.digests = self._joined(fields.digests, slides.digests)
+
+    def take(self, rows: np.ndarray) -> ModelInputs:
+        (_, first), *others = self.take_by_kind(rows)
+        if others:
+            raise InputError(
+                "Some of these images must be tiled and some must not, so they cannot be learned together."
+            )
+        return first
+
+    def take_by_kind(self, rows: np.ndarray) -> list[tuple[np.ndarray, ModelInputs]]:
+        kinds = ((self._fields, ~self._are_slides[rows]), (self._slides, self._are_slides[rows]))
+        return [(np.flatnonzero(mask), own.take(self._places[rows[mask]])) for own, mask in kinds if mask.any()]
+
+    @property
+    def empty(self) -> np.ndarray:
+        return self._joined(self._fields.empty, self._slides.empty)
+
+    def copy_sets(self) -> np.ndarray:
+        of_fields = self._fields.copy_sets()
+        return self._joined(of_fields, of_fields.max() + 1 + self._slides.copy_sets())
+
+    def near_copies_of(self, known: np.ndarray) -> np.ndarray:
+        return self._joined(self._fields.near_copies_of(known), self._slides.near_copies_of(known))
+
+    def _joined(self, of_fields: np.ndarray, of_slides: np.ndarray) -> np.ndarray:
+        values = np.empty(len(self._are_slides), np.result_type(of_fields, of_slides))
+        values[~self._are_slides], values[self._are_slides] = of_fields, of_slides
+        return values
 
 
 def inputs_for_training(data: Dataset, recipe: Recipe, task: Task) -> Inputs:
@@ -166,14 +208,15 @@ def inputs_for_training(data: Dataset, recipe: Recipe, task: Task) -> Inputs:
         raise InputError(f"--tile-microns needs image files, which {data.source} does not hold.")
     if recipe.encoder:
         recipe.refuse(("image_size",), "an encoder, which has its own")
-    with _naming_images(data):
+    with _naming_images(data.images):
         if not (are_slides or recipe.encoder or task.pools_images):
-            return ImageInputs(data, pictures.plain, survey_format(pictures.plain, recipe.image_size))
+            return ImageInputs(pictures.plain, data.covariates, survey_format(pictures.plain, recipe.image_size))
         recipe.refuse(("pooling", "sensitivity"), "slides, encoders or survival")
         model = task.tile_model(data, recipe, 0)
         if are_slides:
-            return SlideInputs(data, pictures, model.format_for([pictures.slide(0)]))
-        return ImageInputs(data, pictures.plain, model.format_for(pictures.plain))
+            slides = [pictures.slide(row) for row in range(len(data.rows))]
+            return SlideInputs(slides, data.covariates, model.format_for(slides[:1]))
+        return ImageInputs(pictures.plain, data.covariates, model.format_for(pictures.plain))
 
 
 def inputs_for_model(data: Dataset, needs: Needs) -> Inputs:
@@ -184,15 +227,19 @@ def inputs_for_model(data: Dataset, needs: Needs) -> Inputs:
     if needs.image_format is None:
         return FeatureInputs(data)
     pictures = Pictures.of(data)
-    if (are_slides := pictures.need_tiles(needs.image_format)).any():
-        if not are_slides.all():
-            slide, plain = (data.images.describe(int(index)) for index in (are_slides.argmax(), are_slides.argmin()))
-            raise InputError(
-                f"{slide} must be tiled and {plain} must not, so their scores do not compare. Evaluate them apart."
-            )
-        return SlideInputs(data, pictures, needs.image_format)
-    with _naming_images(data):
-        return ImageInputs(data, pictures.plain, needs.image_format)
+    are_slides = pictures.need_tiles(needs.image_format)
+    kinds: list[Inputs] = []
+    if len(rows := np.flatnonzero(~are_slides)):
+        with _naming_images(images := pictures.plain.subset(rows)):
+            kinds.append(ImageInputs(images, _covariates_of(data, rows), needs.image_format))
+    if len(rows := np.flatnonzero(are_slides)):
+        slides = [pictures.slide(row) for row in rows.tolist()]
+        kinds.append(SlideInputs(slides, _covariates_of(data, rows), needs.image_format))
+    return kinds[0] if len(kinds) == 1 else MixedInputs(kinds[0], kinds[1], are_slides)
+
+
+def _covariates_of(data: Dataset, rows: np.ndarray) -> pd.DataFrame | None:
+    return None if data.covariates is None else data.covariates.iloc[rows]
 
 
 def _survey(image_format: ImageFormat, slide: Slide) -> tuple[bytes, int]:
@@ -205,8 +252,8 @@ def _as_digests(hashes: Iterable[bytes]) -> np.ndarray:
 
 
 @contextmanager
-def _naming_images(data: Dataset) -> Iterator[None]:
+def _naming_images(images: Images) -> Iterator[None]:
     try:
         yield
     except UnusableImageError as error:
-        raise InputError(error.naming(data.images.describe(error.index))) from error
+        raise InputError(error.naming(images.describe(error.index))) from error

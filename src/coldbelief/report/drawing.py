@@ -10,6 +10,7 @@ from typing import Any, ParamSpec
 import matplotlib
 import numpy as np
 from matplotlib.axes import Axes
+from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 from matplotlib.rcsetup import cycler
 from PIL import Image
@@ -42,6 +43,14 @@ def as_svg(draw: Callable[Arguments, Figure]) -> Callable[Arguments, str]:
         return text.getvalue()
 
     return drawn
+
+
+def as_pixels(draw: Callable[[], Figure]) -> np.ndarray:
+    """Draw a figure in the shared style, and return its RGB bytes."""
+    with matplotlib.rc_context(_STYLE), warnings.catch_warnings(action="ignore", category=UserWarning):
+        canvas = FigureCanvasAgg(draw())
+        canvas.draw()
+    return np.asarray(canvas.buffer_rgba())[:, :, :3]
 
 
 def number_log_axis(axes: Axes) -> None:

@@ -1,26 +1,88 @@
-"""A slide's heat map: an overlay, its most telling tiles, and GeoJSON for QuPath."""
+"""A slide's heat map: a figure, the bare overlay, its most telling tiles, and GeoJSON for QuPath."""
 
 import io
 import json
 
 import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.cm import ScalarMappable
+from matplotlib.colors import LinearSegmentedColormap, Normalize
+from matplotlib.figure import Figure
+from matplotlib.patches import Patch
+from mpl_toolkits.axes_grid1.anchored_artists import AnchoredSizeBar
 from PIL import Image, PngImagePlugin
 
 from coldbelief.inference.heat import Heat
+from coldbelief.report.drawing import as_pixels, short
 
 N_TELLING = 8
 _COLD, _HOT, _UNKNOWN = np.array([0, 114, 178]), np.array([255, 200, 0]), np.array([128, 128, 128])
-_FAINTEST, _STRONGEST = 0.25, 0.7
+# The share of a tile's colour that comes from the map. The tissue's own light and shade stay whole beneath it.
+_TINT = 0.85
+_HATCH_STEP = 12
+_PANEL_INCHES, _DOTS_AN_INCH = 7.0, 160
 
 
 def draw_heatmaps(heat: Heat) -> dict[str, bytes]:
     """Each file's content, by the ending of its name."""
     known = np.flatnonzero(~np.isnan(heat.values))
     telling = known[np.argsort(-heat.values[known], kind="stable")][:N_TELLING].tolist()
-    files = {"heatmap.png": _png(_overlay(heat), f"Blue to yellow: {heat.meaning}. Grey: unfamiliar.")}
+    overlay, legend = _overlay(heat), f"Blue to yellow: {heat.meaning}. Hatched grey: declined as unfamiliar."
+    files = {
+        "heatmap.png": _png(as_pixels(lambda: _figure(heat, overlay)), legend),
+        "overlay.png": _png(overlay, legend),
+    }
     for rank, tile in enumerate(telling, 1):
         files[f"top{rank}.png"] = _png(heat.tiles.at(heat.corners[tile]), "Corner: {}, {}".format(*heat.corners[tile]))
     return files | {"heatmap.geojson": _geojson(heat, telling)}
+
+
+def _figure(heat: Heat, overlay: np.ndarray) -> Figure:
+    """Set the plain tissue beside the map, or above it if the slide is wide."""
+    shown = _around_tiles(heat)
+    height, width = overlay[shown].shape[:2]
+    across, down = _PANEL_INCHES * np.array([width, height]) / max(width, height)
+    is_wide = width > 1.4 * height
+    size = (across + 0.5, 2 * down + 2) if is_wide else (max(2 * across + 0.5, 6), down + 1.6)
+    figure = Figure(size, dpi=_DOTS_AN_INCH)
+    panels = figure.subplots(*((2, 1) if is_wide else (1, 2)))
+    for axes, pixels, title in zip(
+        panels, (heat.picture, overlay), ("Tissue", "Model, for research only"), strict=True
+    ):
+        axes.imshow(pixels[shown])
+        axes.set_title(title)
+        axes.set_axis_off()
+    panels[0].add_artist(_scale_bar(panels[0], width, heat.mpp * heat.downsample))
+    colours = ScalarMappable(Normalize(0, 1), LinearSegmentedColormap.from_list("heat", [_COLD / 255, _HOT / 255]))
+    meaning = short(heat.meaning, 70)
+    figure.colorbar(colours, ax=panels, location="bottom", shrink=0.6, label=meaning[0].upper() + meaning[1:])
+    n_declined = np.isnan(heat.values).sum()
+    label = f"Declined as unfamiliar: {n_declined} of {len(heat.values)} tiles"
+    figure.legend(
+        handles=[Patch(facecolor="0.8", edgecolor="0.3", hatch="///", label=label)], loc="outside lower center"
+    )
+    return figure
+
+
+def _around_tiles(heat: Heat) -> tuple[slice, slice]:
+    """Return the rows and columns of the picture that hold the tiles, with a margin of one tile."""
+    if not len(heat.corners):
+        return slice(None), slice(None)
+    side = heat.tiles.side
+    left, top = ((heat.corners.min(axis=0) - side).clip(0) / heat.downsample).astype(int)
+    right, bottom = np.ceil((heat.corners.max(axis=0) + 2 * side) / heat.downsample).astype(int)
+    return slice(top, bottom), slice(left, right)
+
+
+def _scale_bar(axes: Axes, n_pixels: int, microns_a_pixel: float) -> AnchoredSizeBar:
+    """Make a bar of a round length, up to a quarter of the picture's width."""
+    longest = n_pixels * microns_a_pixel / 4
+    power = 10 ** np.floor(np.log10(longest))
+    microns = max(step * power for step in (1, 2, 5) if step * power <= longest)
+    label = f"{microns / 1000:g} mm" if microns >= 1000 else f"{microns:g} µm"
+    return AnchoredSizeBar(
+        axes.transData, microns / microns_a_pixel, label, "lower left", 0.4, size_vertical=n_pixels / 200
+    )
 
 
 def _overlay(heat: Heat) -> np.ndarray:
@@ -33,11 +95,13 @@ def _overlay(heat: Heat) -> np.ndarray:
             counted[top:bottom, left:right] += 1
             total[top:bottom, left:right] += value
     values = (total / counted.clip(1))[:, :, None]
-    colours = np.where(counted[:, :, None] > 0, _colour(values).astype(np.float32), np.float32(_UNKNOWN))
-    opacity = covering[:, :, None] * (
-        _FAINTEST + (_STRONGEST - _FAINTEST) * np.where(counted[:, :, None] > 0, values, 1)
-    )
-    return np.rint(heat.picture + opacity * (colours - heat.picture)).astype(np.uint8)
+    is_hatch = np.add.outer(*map(np.arange, counted.shape)) % _HATCH_STEP < 2
+    greys = np.where(is_hatch, np.float32(70), np.float32(225))[:, :, None]
+    colours = np.where(counted[:, :, None] > 0, _colour(values).astype(np.float32), greys)
+    # Green shows the stains best.
+    shade = np.sqrt(heat.picture[:, :, 1:2] / np.float32(255))
+    tinted = shade * (_TINT * colours + (1 - _TINT) * 255)
+    return np.where(covering[:, :, None] > 0, np.rint(tinted), heat.picture).astype(np.uint8)
 
 
 def _colour(values: np.ndarray) -> np.ndarray:

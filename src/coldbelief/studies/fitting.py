@@ -43,9 +43,10 @@ class Fitted:
         """Predict inputs and their patients. ``facts`` are some of the data's rows, each with its ``split``."""
         rows = facts.index.to_numpy()
         prediction = Prediction(self.model, task, checkpoint)
-        X = inputs.take(rows)
-        baselines = self._tabulate_baselines(task, X)
-        table = prediction.tabulate(X)
+        parts = inputs.take_by_kind(rows)
+        table = _in_order([(positions, prediction.tabulate(X)) for positions, X in parts])
+        # No baseline takes both fields and slides.
+        baselines = self._tabulate_baselines(task, parts[0][1]) if len(parts) == 1 else {}
         levels = {"inputs": Predicted(facts, table, baselines)}
         for level, keys in _levels(data).items():
             members = list(facts.reset_index(drop=True).groupby(keys, sort=False).indices.values())
@@ -73,6 +74,10 @@ class Fitted:
     def _tabulate_baselines(self, task: Task, X: ModelInputs) -> dict[str, pd.DataFrame]:
         tables = {name: task.tabulate_baseline(baseline, self.model, X) for name, baseline in self.baselines.items()}
         return {name: table for name, table in tables.items() if table is not None}
+
+
+def _in_order(tables: list[tuple[np.ndarray, pd.DataFrame]]) -> pd.DataFrame:
+    return pd.concat([table.set_axis(positions) for positions, table in tables]).sort_index()
 
 
 def _pool_facts(facts: pd.DataFrame, members: list[np.ndarray]) -> pd.DataFrame:

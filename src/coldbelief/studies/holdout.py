@@ -58,20 +58,28 @@ def for_keeping(study: Study, fitted: Fitted, split: Split) -> Fitted:
 def evaluate(data: Dataset, fitted: Fitted, recipe: Recipe, checkpoint: Path | None = None) -> Result:
     """Score a trained model. What it has seen, near-copies and the rest of their groups are only predicted."""
     model = fitted.model
+    unsplit = data.rows.drop(columns=["fold", "split"], errors="ignore")
+    study = study_of_trained(replace(data, rows=unsplit), fitted, recipe)
+    data, inputs, task = study.data, study.inputs, study.task
+    seen = seen_by(fitted, data, inputs)
+    facts = data.rows.assign(split=np.where(inputs.empty, "no_tissue", np.where(seen, "seen", "test")))
+    levels = task.as_scored(fitted.predict(task, data, inputs, facts, checkpoint))
+    description = f"every {inputs.unit} that is new to the model for testing"
+    result = assemble("Evaluation", task, data, inputs, levels, [fitted], split=description, seed=recipe.seed)
+    result.metrics["cautions"] += [*task.cautions(model, data), *_overlap_cautions(fitted, data.rows["group"][~seen])]
+    return result
+
+
+def study_of_trained(data: Dataset, fitted: Fitted, recipe: Recipe) -> Study:
+    """Read labelled data in the terms of a trained model, and find the copies among its inputs."""
+    model = fitted.model
     kind = task_named(model.task)
     if data.target.task != model.task:
         raise InputError(f"To be scored, this model needs {kind.target_options}.")
     recipe = replace(recipe, **{name: each for name, each in fitted.options.items() if getattr(recipe, name) is None})
     task, data = kind.for_evaluation(model, data, recipe)
     inputs = inputs_for_model(data, model.needs_)
-    data = with_copies_grouped(replace(data, rows=data.rows.drop(columns=["fold", "split"], errors="ignore")), inputs)
-    seen = seen_by(fitted, data, inputs)
-    facts = data.rows.assign(split=np.where(inputs.empty, "no_tissue", np.where(seen, "seen", "test")))
-    levels = fitted.predict(task, data, inputs, facts, checkpoint)
-    description = f"every {inputs.unit} that is new to the model for testing"
-    result = assemble("Evaluation", task, data, inputs, levels, [fitted], split=description, seed=recipe.seed)
-    result.metrics["cautions"] += [*task.cautions(model, data), *_overlap_cautions(fitted, data.rows["group"][~seen])]
-    return result
+    return Study(with_copies_grouped(data, inputs), recipe, task, inputs)
 
 
 def seen_by(fitted: Fitted, data: Dataset, inputs: Inputs) -> np.ndarray:

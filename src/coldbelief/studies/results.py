@@ -14,8 +14,8 @@ from coldbelief.estimators.protocols import Predictor
 from coldbelief.inference.inputs import Inputs
 from coldbelief.samplers.audit import USELESS_HEAD_START
 from coldbelief.sequences import Images
-from coldbelief.status import OK
 from coldbelief.studies.fitting import Fitted
+from coldbelief.studies.subgroups import by_subgroup, declined_among
 from coldbelief.tasks import Task
 from coldbelief.tasks.predicted import Levels, Predicted, split_curves
 
@@ -63,9 +63,21 @@ def assemble(
             "mean nothing."
         )
     metrics = task.score(data, levels, models, seed)
+    cases = task.scored_cases(levels)
+    metrics |= {"declined": declined_among(task, cases, seed), "by": by_subgroup(task, cases, seed)}
+    metrics |= describe_study(task, data, inputs, predicted, models, split, seed)
+    if absent := sorted(set(metrics.get("classes", [])) - set(cases.facts.get("label", []))):
+        metrics["cautions"].append(f"The test data has no {inputs.unit}s of {listed(absent)}.")
+    return Result(title, metrics, tables_of(levels), predicted.scored, inputs.images, models[0])
+
+
+def describe_study(
+    task: Task, data: Dataset, inputs: Inputs, predicted: Predicted, models: Sequence[Predictor], split: str, seed: int
+) -> dict[str, Any]:
+    """Return the part of ``metrics.json`` that is not scores."""
     layers = [summarise_layer(records) for records in zip(*(model.pretraining_ for model in models), strict=True)]
     head_starts = [layer["head_start"] for layer in layers if "head_start" in layer]
-    metrics |= {
+    return {
         "measure": {"key": task.headline.key, "title": task.headline.title},
         "data": data.source.resolve().name,
         "where": list(data.where),
@@ -74,11 +86,10 @@ def assemble(
         "seed": seed,
         "features": [] if data.holds_images else list(data.features),
         "covariates": [] if data.covariates is None else list(data.covariates),
-        "cautions": [*data.cautions, *_cautions(data, inputs.unit, predicted, metrics.get("classes", []))],
+        "cautions": [*data.cautions, *_cautions(data, inputs.unit, predicted)],
         "pretraining": layers,
         "chip_contributed": max(head_starts) > USELESS_HEAD_START if head_starts else None,
     }
-    return Result(title, metrics, _tables(levels), predicted.scored, inputs.images, models[0])
 
 
 def _describe_split(data: Dataset, unit: str, rows: pd.DataFrame, description: str) -> dict[str, Any]:
@@ -95,7 +106,7 @@ def _describe_split(data: Dataset, unit: str, rows: pd.DataFrame, description: s
     }
 
 
-def _tables(levels: Levels) -> dict[str, pd.DataFrame]:
+def tables_of(levels: Levels) -> dict[str, pd.DataFrame]:
     """Lay out each level as its CSV file: a key, the predictions, and then what is known of each row."""
     tables = {}
     for level, (facts, table, _) in levels.items():
@@ -112,7 +123,7 @@ def _tables(levels: Levels) -> dict[str, pd.DataFrame]:
     return tables
 
 
-def _cautions(data: Dataset, unit: str, predicted: Predicted, classes: list[str]) -> Iterator[str]:
+def _cautions(data: Dataset, unit: str, predicted: Predicted) -> Iterator[str]:
     split = predicted.facts["split"]
     found = ""
     if copies := data.copies:
@@ -133,10 +144,6 @@ def _cautions(data: Dataset, unit: str, predicted: Predicted, classes: list[str]
         yield f"Left out {n_seen} {unit}s from the scores: the model had seen them, a copy or their group in training."
     if len(empty := predicted.facts["path"][split == "no_tissue"].unique()):
         yield f"Left out {len(empty)} {unit}s in which no tissue was found: {listed(empty.tolist())}."
-    if n_odd := (predicted.scored.table["status"] != OK).sum():
-        yield f"{n_odd} scored {unit}s are blank or unlike the training data; predict would give them no diagnosis."
-    if absent := sorted(set(classes) - set(predicted.scored.facts.get("label", []))):
-        yield f"The test data has no {unit}s of {listed(absent)}."
 
 
 def summarise_layer(records: Sequence[dict[str, Any]]) -> dict[str, Any]:

@@ -1,7 +1,7 @@
 """A data set and a recipe, with the inputs that every fit of a study shares."""
 
 import uuid
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import lru_cache
 from pathlib import Path
 from typing import Any, Self
@@ -27,7 +27,7 @@ class Study:
     recipe: Recipe
     task: Task
     _inputs: Inputs | None
-    _name: str
+    _name: str = field(default_factory=lambda: uuid.uuid4().hex)
 
     @classmethod
     def of(cls, data: Dataset, recipe: Recipe) -> Self:
@@ -36,7 +36,7 @@ class Study:
         recipe.chosen_sampler  # noqa: B018 (a wrong chip is refused before the images are read)
         task = task_named(data.target.task).for_training(data, recipe)
         inputs = inputs_for_training(data, recipe, task)
-        return cls(with_copies_grouped(data, inputs), recipe, task, inputs, uuid.uuid4().hex)
+        return cls(with_copies_grouped(data, inputs), recipe, task, inputs)
 
     @property
     def inputs(self) -> Inputs:
@@ -60,7 +60,7 @@ class Study:
         """Fit a model without any test rows."""
         options: dict[str, Any] = {"checkpoint": checkpoint}
         if isinstance(model, TileDBN):
-            options["positive"] = self.recipe.positive
+            options |= {"positive": self.recipe.positive, "background": self.recipe.asked_background}
         if len(unlabelled := split.rows("unlabelled")):
             options["X_unlabelled"] = self.inputs.take(unlabelled)
         self.task.fit(model, split, self.examples, **options)

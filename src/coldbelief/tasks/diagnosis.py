@@ -15,13 +15,15 @@ from coldbelief.errors import InputError
 from coldbelief.estimators.conv import ConvDBNClassifier
 from coldbelief.estimators.dbn import DBNClassifier
 from coldbelief.estimators.protocols import Classifier, ModelInputs, Predictor
-from coldbelief.labels import positive_class, spelling_key
+from coldbelief.labels import UNLABELLED, background_class, positive_class, spelling_key
 from coldbelief.learning.pooling import PoolingRule
 from coldbelief.metrics.classification import Scorer
 from coldbelief.metrics.measures import ACCURACY, BALANCED_ACCURACY
 from coldbelief.needs import ImageFormat
 from coldbelief.sequences import Cases, SlideLike
+from coldbelief.status import OK
 from coldbelief.tasks.linear_baseline import MAX_ROWS, LinearBaseline, penalties_for
+from coldbelief.tasks.merging import merge_table, scored_names
 from coldbelief.tasks.predicted import Levels, Predicted
 from coldbelief.tasks.recipe import Recipe
 from coldbelief.tasks.task import Examples, Task, TileReading, with_status
@@ -29,9 +31,14 @@ from coldbelief.tasks.task import Examples, Task, TileReading, with_status
 
 @dataclass(frozen=True)
 class Diagnosis(Task[Classifier, LinearBaseline]):
-    """Its table has ``status,prediction,p_<class>...,reason``. Of two classes, sensitivity is the ``positive``'s."""
+    """Its table has ``status,prediction,p_<class>...,reason``.
+
+    Of two classes, sensitivity is about the ``positive`` one. ``merged`` is as `scored_names` gives it, if any
+    classes are scored as one.
+    """
 
     positive: str | None = None
+    merged: dict[str, str] | None = None
 
     name = "diagnosis"
     measure = ACCURACY
@@ -43,18 +50,26 @@ class Diagnosis(Task[Classifier, LinearBaseline]):
     @classmethod
     def for_training(cls, data: Dataset, recipe: Recipe) -> Self:
         recipe.refuse(("horizons",), "classes")
-        return cls(positive_class(np.unique(data.rows["label"].to_numpy(str)).tolist(), recipe.positive))
+        recipe.refuse(("merge",), "training")
+        classes = np.unique(data.rows["label"].to_numpy(str)).tolist()
+        background_class(classes, recipe.positive, recipe.asked_background)  # refuses an unknown name at once
+        return cls(positive_class(classes, recipe.positive, recipe.asked_background))
 
     @classmethod
     def for_evaluation(cls, model: Classifier, data: Dataset, recipe: Recipe) -> tuple[Self, Dataset]:
-        classes = class_names(model)
-        labels = data.rows["label"].map(spelling_key).map({spelling_key(name): name for name in classes})
+        classes, given = class_names(model), data.rows["label"]
+        names = scored_names(classes, given.unique().tolist(), recipe.merge or ())
+        labels = given.map(spelling_key).map(dict.fromkeys(UNLABELLED if data.partly_labelled else (), "") | names)
         if labels.isna().any():
-            unknown = data.rows["label"][labels.isna()].unique().tolist()
+            unknown = given[labels.isna()].unique().tolist()
             raise InputError(
-                f"{data.source} has labels that the model lacks: {listed(unknown)}. It knows {listed(classes)}."
+                f"{data.source} has labels that the model lacks: {listed(unknown)}. It knows {listed(classes)}. "
+                "In evaluate, --merge NAME=CLASS,CLASS scores several classes as one label."
             )
-        return cls(positive_class(classes, recipe.positive)), replace(data, rows=data.rows.assign(label=labels))
+        scored = sorted({names[spelling_key(name)] for name in classes}) if recipe.merge else classes
+        background = "auto" if model.background_ is None else names[spelling_key(str(model.background_))]
+        task = cls(positive_class(scored, recipe.positive, background), names if recipe.merge else None)
+        return task, replace(data, rows=data.rows.assign(label=labels))
 
     @classmethod
     def for_prediction(cls, model: Classifier, horizons: Sequence[float] | None) -> Self:
@@ -68,7 +83,8 @@ class Diagnosis(Task[Classifier, LinearBaseline]):
             return super().estimator(data, recipe, seed, image_format)
         chosen = {name: getattr(recipe, name) for name in ("stain", "pooling", "positive", "sensitivity")}
         chosen |= {"n_filters": recipe.layers, "window": data.window, "spacing": data.spacing}
-        return ConvDBNClassifier(image_size=image_format.size, **recipe.settings(seed, **chosen, **recipe.fine_tuning))
+        settings = recipe.settings(seed, **chosen, **recipe.fine_tuning)
+        return ConvDBNClassifier(image_size=image_format.size, background=recipe.asked_background, **settings)
 
     def dense_model(self, data: Dataset, settings: dict[str, Any]) -> DBNClassifier:
         return DBNClassifier(**settings)
@@ -79,6 +95,10 @@ class Diagnosis(Task[Classifier, LinearBaseline]):
     def fit(self, model: Classifier, split: Split, examples: Callable[[np.ndarray], Examples], **options: Any) -> None:
         training, validation = examples(split.rows("train")), examples(split.rows("validation"))
         model.fit(training.X, training.y, X_val=validation.X, y_val=validation.y, **options)
+
+    def adapt(self, model: Classifier, examples: Examples, unlabelled: ModelInputs | None) -> Classifier:
+        labels = model.classes_[pd.Index(class_names(model)).get_indexer(examples.y)]
+        return super().adapt(model, examples._replace(y=labels), unlabelled)
 
     def fit_baselines(
         self, model: Classifier, data: Dataset, split: Split, examples: Callable[[np.ndarray], Examples], seed: int
@@ -136,21 +156,45 @@ class Diagnosis(Task[Classifier, LinearBaseline]):
         return TileReading(measurements[f"p_{shown}"], names, measurements, f"probability of {shown}")
 
     def score(self, data: Dataset, levels: Levels, models: Sequence[Classifier], seed: int) -> dict[str, Any]:
-        classes = class_names(models[0])
-
-        def score_level(level: Predicted) -> dict[str, Any]:
-            baselines = {name: probabilities_of(table) for name, table in level.baselines.items()}
-            called = pd.Index(classes).get_indexer(level.table["prediction"])
-            scorer = Scorer(level.facts, classes, self.positive, seed)
-            return scorer.compare(probabilities_of(level.table), baselines, called)
-
-        scores = {name: score_level(level.scored) for name, level in levels.items() if len(level.scored.facts)}
+        scores = {name: self._compare(level.scored, seed) for name, level in levels.items() if len(level.scored.facts)}
         thresholds = [model.threshold_ for model in models if model.threshold_ is not None]
         metrics = scores.pop("inputs") | scores
-        metrics |= {"classes": classes, "positive": self.positive, "thresholds": thresholds}
+        metrics |= {"classes": _classes_in(levels["inputs"].table), "positive": self.positive, "thresholds": thresholds}
         if len(models) > 1:
             metrics["folds"] = _accuracy_by_fold(levels["inputs"].scored)
         return metrics
+
+    def score_alone(self, predicted: Predicted, seed: int) -> dict[str, Any]:
+        return self._compare(predicted._replace(baselines={}), seed)["test"]
+
+    def coverage(self, predicted: Predicted) -> dict[str, Any]:
+        """Also give the shares of all cases that have the status ok and are ``right``, or are ``wrong``."""
+        facts, table, _ = predicted
+        is_ok = (table["status"] == OK).to_numpy()
+        is_right = table["prediction"].to_numpy() == facts["label"].to_numpy()
+        by_class = pd.Series(is_ok & is_right).groupby(facts["label"].to_numpy()).mean()
+        return super().coverage(predicted) | {
+            "right": float(np.mean(is_ok & is_right)),
+            "wrong": float(np.mean(is_ok & ~is_right)),
+            "right_by_class": by_class.to_dict(),
+            "balanced_right": float(by_class.mean()),
+        }
+
+    def as_scored(self, levels: Levels) -> Levels:
+        if (names := self.merged) is None:
+            return levels
+        merged = {}
+        for level, (facts, table, baselines) in levels.items():
+            others = {name: merge_table(each, names) for name, each in baselines.items()}
+            merged[level] = Predicted(facts, merge_table(table, names), others)
+        return merged
+
+    def _compare(self, level: Predicted, seed: int) -> dict[str, Any]:
+        classes = _classes_in(level.table)
+        baselines = {name: probabilities_of(table) for name, table in level.baselines.items()}
+        called = pd.Index(classes).get_indexer(level.table["prediction"])
+        scorer = Scorer(level.facts, classes, self.positive, seed)
+        return scorer.compare(probabilities_of(level.table), baselines, called)
 
 
 def class_names(model: Classifier) -> list[str]:
@@ -159,6 +203,10 @@ def class_names(model: Classifier) -> list[str]:
 
 def probabilities_of(table: pd.DataFrame) -> np.ndarray:
     return table.filter(regex="^p_").to_numpy(float)
+
+
+def _classes_in(table: pd.DataFrame) -> list[str]:
+    return [column.removeprefix("p_") for column in table.filter(regex="^p_")]
 
 
 def _probability_columns(model: Classifier, probabilities: np.ndarray) -> dict[str, np.ndarray]:

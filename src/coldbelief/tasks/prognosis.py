@@ -17,7 +17,7 @@ from coldbelief.metrics.measures import C_INDEX
 from coldbelief.metrics.survival_summary import default_horizons, score_survival
 from coldbelief.sequences import SlideLike
 from coldbelief.tasks.cox_baselines import CoxBaseline, fit_cox_baselines
-from coldbelief.tasks.predicted import CURVE, Levels
+from coldbelief.tasks.predicted import CURVE, Levels, Predicted
 from coldbelief.tasks.recipe import Recipe
 from coldbelief.tasks.task import Examples, Task, TileReading, with_status
 
@@ -43,11 +43,12 @@ class Prognosis(Task[SurvivalModel, CoxBaseline]):
 
     @classmethod
     def for_training(cls, data: Dataset, recipe: Recipe) -> Self:
-        recipe.refuse(("positive", "labelled_groups"), "survival")
+        recipe.refuse(("positive", "background", "merge", "labelled_groups"), "survival")
         return cls._over(data.rows["time"], data.rows["event"], recipe.horizons)
 
     @classmethod
     def for_evaluation(cls, model: SurvivalModel, data: Dataset, recipe: Recipe) -> tuple[Self, Dataset]:
+        recipe.refuse(("background", "merge"), "survival")
         return cls._over(data.rows["time"], data.rows["event"], recipe.horizons), data
 
     @classmethod
@@ -103,7 +104,7 @@ class Prognosis(Task[SurvivalModel, CoxBaseline]):
         risk = evidence[:, 0]
         values = expit(2 * risk / model.feature_spread_)
         names = np.where(risk > 0, "higher risk", "lower risk")
-        return TileReading(values, names, {"risk": risk}, "risk, against the training patients'")
+        return TileReading(values, names, {"risk": risk}, "risk, from lower to higher than the training patients'")
 
     def cautions(self, model: SurvivalModel, data: Dataset) -> Iterator[str]:
         unknown = {} if data.covariates is None else model.unknown_levels(data.covariates)
@@ -116,11 +117,17 @@ class Prognosis(Task[SurvivalModel, CoxBaseline]):
             yield f"Follow-up ends at {follow_up:g} here, and events at {last:g} in training. Is the unit the same?"
 
     def score(self, data: Dataset, levels: Levels, models: Sequence[SurvivalModel], seed: int) -> dict[str, Any]:
-        """Each patient counts once."""
-        facts, table, baselines = levels.get("patients", levels["inputs"]).scored
+        facts, table, baselines = self.scored_cases(levels)
         covariates = None if data.covariates is None else data.covariates.loc[facts.index]
-        patients = facts.assign(fold=facts.get("fold", 0), repeat=facts.get("repeat", 0))
-        return score_survival(patients, table, baselines, covariates, self.horizons, seed)
+        return score_survival(_with_folds(facts), table, baselines, covariates, self.horizons, seed)
+
+    def scored_cases(self, levels: Levels) -> Predicted:
+        """Each patient counts once."""
+        return levels.get("patients", levels["inputs"]).scored
+
+    def score_alone(self, predicted: Predicted, seed: int) -> dict[str, Any]:
+        facts, table, _ = predicted
+        return score_survival(_with_folds(facts), table, {}, None, self.horizons, seed)["test"]
 
     def _table(self, model: SurvivalModel, forecast: Forecast) -> pd.DataFrame:
         at_horizons, curves = np.split(forecast.survival, [len(self.horizons)], axis=1)
@@ -134,6 +141,10 @@ class Prognosis(Task[SurvivalModel, CoxBaseline]):
             }
         )
         return with_status(results, forecast.reason)
+
+
+def _with_folds(facts: pd.DataFrame) -> pd.DataFrame:
+    return facts.assign(fold=facts.get("fold", 0), repeat=facts.get("repeat", 0))
 
 
 def _at_times(prefix: str, times: Sequence[float], values: np.ndarray) -> dict[str, np.ndarray]:

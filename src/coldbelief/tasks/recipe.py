@@ -15,6 +15,7 @@ class Recipe:
     """Whatever is None is left to the estimator's default.
 
     With neither ``sampler`` nor ``chip``, layers that fit the simulated chip use it and the rest use PCD.
+    ``background`` is a class or ``"none"``, and each of ``merge`` is as ``NAME=CLASS,CLASS``.
     ``labelled_groups`` hides all but that many groups' labels in each class. ``ledger`` is the file in which
     all processes count their chip time; commands set it themselves.
     """
@@ -35,6 +36,8 @@ class Recipe:
     pooling: str | None = None
     labelled_groups: int | None = None
     positive: str | None = None
+    background: str | None = None
+    merge: tuple[str, ...] | None = None
     sensitivity: float | None = None
     horizons: tuple[float, ...] | None = None
     ledger: Path | None = field(default=None, repr=False)
@@ -56,6 +59,13 @@ class Recipe:
     @property
     def names_chip(self) -> bool:
         return self.chip is not None or self.chip_seconds is not None
+
+    @property
+    def asked_background(self) -> str | None:
+        """The background as the estimators take it."""
+        if self.background is None:
+            return "auto"
+        return None if self.background.casefold() == "none" else self.background
 
     @cached_property
     def chosen_sampler(self) -> Any:

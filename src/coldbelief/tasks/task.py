@@ -17,8 +17,8 @@ from coldbelief.learning.pooling import PoolingRule
 from coldbelief.metrics.measures import Measure
 from coldbelief.needs import ImageFormat
 from coldbelief.sequences import SlideLike
-from coldbelief.status import status_for
-from coldbelief.tasks.predicted import Levels
+from coldbelief.status import OK, status_for
+from coldbelief.tasks.predicted import Levels, Predicted
 from coldbelief.tasks.recipe import Recipe
 
 ModelType = TypeVar("ModelType", bound=Predictor)
@@ -111,6 +111,10 @@ class Task(ABC, Generic[ModelType, BaselineType]):
     def fit(self, model: ModelType, split: Split, examples: Callable[[np.ndarray], Examples], **options: Any) -> None:
         """Fit the model on the parts of the split that it may see. ``examples`` reads some of the rows."""
 
+    def adapt(self, model: ModelType, examples: Examples, unlabelled: ModelInputs | None) -> ModelType:
+        """Return a copy of a trained model that also knows the laboratory of these cases."""
+        return model.adapt(*examples, X_unlabelled=unlabelled)
+
     @abstractmethod
     def fit_baselines(
         self, model: ModelType, data: Dataset, split: Split, examples: Callable[[np.ndarray], Examples], seed: int
@@ -156,3 +160,20 @@ class Task(ABC, Generic[ModelType, BaselineType]):
     @abstractmethod
     def score(self, data: Dataset, levels: Levels, models: Sequence[ModelType], seed: int) -> dict[str, Any]:
         """Compute the task's part of ``metrics.json`` from the rows whose ``split`` is test."""
+
+    @abstractmethod
+    def score_alone(self, predicted: Predicted, seed: int) -> dict[str, Any]:
+        """Score the model on some of the `scored_cases`, in the form of ``test`` in ``metrics.json``."""
+
+    def scored_cases(self, levels: Levels) -> Predicted:
+        """Return the cases that the headline figures are of."""
+        return levels["inputs"].scored
+
+    def coverage(self, predicted: Predicted) -> dict[str, Any]:
+        """Count the cases that are declined."""
+        is_declined = (predicted.table["status"] != OK).to_numpy()
+        return {"n": int(is_declined.sum()), "of": len(is_declined), "share": float(is_declined.mean())}
+
+    def as_scored(self, levels: Levels) -> Levels:
+        """Put a model's predictions in the terms in which they are scored."""
+        return levels

@@ -10,6 +10,7 @@ _HOMES = {
     "train": "workflows.training",
     "crossval": "workflows.training",
     "evaluate": "workflows.training",
+    "adapt": "workflows.training",
     "demo": "workflows.training",
     "compare": "workflows.comparing",
     "tune": "workflows.searching",

@@ -23,6 +23,7 @@ from coldbelief.sequences import Cases
 from coldbelief.status import OK, UNREADABLE
 from coldbelief.tasks import task_named
 from coldbelief.tasks.predicted import split_curves
+from coldbelief.tasks.recipe import Recipe
 from coldbelief.workflows.destination import WORK, working_in
 from coldbelief.workflows.prediction_plan import Entry, Plan
 from coldbelief.workflows.spreadsheet import write_csv
@@ -49,6 +50,7 @@ def predict(
     trained_mpp: float | None = None,
     candidates: str | Path | None = None,
     horizons: Sequence[float] | None = None,
+    background: str | None = None,
 ) -> pd.DataFrame:
     """One row for each image, slide, scan or row of features, in order. The same call resumes an interrupted one.
 
@@ -57,7 +59,7 @@ def predict(
     sources = [Path(each) for each in ([inputs] if isinstance(inputs, str | Path) else inputs)]
     out, columns = Path(out), columns or Columns()
     _refuse_to_replace(out, [*sources, *([Path(candidates)] if candidates else [])])
-    model = load_predictor(run, trained_mpp)
+    model = load_predictor(run, trained_mpp, Recipe(background=background).asked_background)
     task = task_named(model.task).for_prediction(model, horizons or _scored_horizons(run))
     work = out.with_name(f".{out.name}{WORK}")
     with working_in(work, out):

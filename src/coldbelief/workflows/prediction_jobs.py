@@ -18,7 +18,7 @@ from coldbelief.inference.trials import Outcome
 from coldbelief.status import NO_TISSUE, OK, UNREADABLE
 from coldbelief.tasks import Task
 
-OWN_PICTURE = re.compile(r"\.(heatmap\.(png|geojson)|top\d\.png|hit\d\d\.png)$")
+OWN_PICTURE = re.compile(r"\.(heatmap\.(png|geojson)|(overlay|top\d)\.png|hit\d\d\.png)$")
 
 
 @dataclass(frozen=True, repr=False)

@@ -53,6 +53,9 @@ def write_result(folder: Path, result: Result, fitted: Fitted | None, note: str 
     begin_writing(folder)
     if fitted:
         _write_fitted(folder, fitted)
+    if "test" not in result.metrics:
+        write_outputs(folder, result.tables, {}, page.render("untested.html", result=result), result.metrics)
+        return
     task = result.model.task
     drawing = import_module(f"coldbelief.report.{task}_figures")
     figures = drawing.draw_all(result)
@@ -73,9 +76,9 @@ def _write_fitted(folder: Path, fitted: Fitted) -> None:
     write_tensors(folder / _COMPANION_FILE, nest(**tensors), {"coldbelief": description})
 
 
-def read_fitted(run: Path, trained_mpp: float | None = None) -> Fitted:
+def read_fitted(run: Path, trained_mpp: float | None = None, background: str | None = "auto") -> Fitted:
     """Load a run's model, with its baselines and the digests of what it saw. A bare model file has neither."""
-    model = load_predictor(run, trained_mpp)
+    model = load_predictor(run, trained_mpp, background)
     companion = (run if run.is_dir() else run.parent) / _COMPANION_FILE
     if not companion.is_file() or not (run.is_dir() or run.name == MODEL_FILE):
         return Fitted(model, {}, np.empty(0), np.empty(0))

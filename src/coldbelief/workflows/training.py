@@ -8,6 +8,7 @@ from coldbelief.data.dataset import Columns
 from coldbelief.data.generated import write_tissue
 from coldbelief.data.sources import read_dataset
 from coldbelief.studies import holdout
+from coldbelief.studies.adaptation import adapt_and_test
 from coldbelief.studies.crossval import cross_validate
 from coldbelief.tasks.recipe import Recipe
 from coldbelief.workflows.run_folder import read_fitted, read_tuned, studying, write_result
@@ -62,13 +63,37 @@ def evaluate(
 ) -> dict[str, Any]:
     """Score a trained model on labelled data, leaving out whatever it was trained on.
 
-    Of the recipe, only ``positive``, ``horizons`` and the ``seed`` of the bootstrap count.
+    Of the recipe, only ``positive``, ``background``, ``merge``, ``horizons`` and the ``seed`` of the bootstrap count.
     """
     with studying(out, recipe) as (work, recipe):
-        fitted = read_fitted(Path(run), trained_mpp)
+        fitted = read_fitted(Path(run), trained_mpp, recipe.asked_background)
         dataset = read_dataset(Path(data), columns or Columns(), fitted.model.needs_)
         result = holdout.evaluate(dataset, fitted, recipe, work)
         write_result(Path(out), result, None)
+    return result.metrics
+
+
+def adapt(
+    run: str | Path,
+    data: str | Path,
+    out: str | Path,
+    recipe: Recipe | None = None,
+    columns: Columns | None = None,
+    *,
+    test_fold: int | None = None,
+    refit: bool = False,
+    trained_mpp: float | None = None,
+) -> dict[str, Any]:
+    """Teach a trained model a new laboratory, and compare it before and after on groups that are held out.
+
+    Rows with an empty label only widen what is familiar. With ``refit``, the saved model has seen all of the data.
+    """
+    with studying(out, recipe) as (work, recipe):
+        recipe.refuse(("merge",), "adapting")
+        original = read_fitted(Path(run), trained_mpp, recipe.asked_background)
+        dataset = read_dataset(Path(data), replace(columns or Columns(), partly_labelled=True), original.model.needs_)
+        result, adapted = adapt_and_test(dataset, original, recipe, test_fold, refit, work)
+        write_result(Path(out), result, adapted)
     return result.metrics
 
 

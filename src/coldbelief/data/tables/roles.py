@@ -8,7 +8,7 @@ from typing import NamedTuple
 import pandas as pd
 
 from coldbelief.data.barcodes import barcode_patients
-from coldbelief.data.dataset import Columns, Target
+from coldbelief.data.dataset import BY, Columns, Target
 from coldbelief.data.tables import columns
 from coldbelief.data.tables.features import columns_named
 from coldbelief.data.tables.identifiers import hidden_group
@@ -18,6 +18,7 @@ from coldbelief.errors import InputError
 
 MPP_RANGE = (0.01, 100)
 _MPP_NAMES = ("mpp", "microns_per_pixel")
+_MOST_SUBGROUPS = 100
 _BY_BARCODE = "the patients in the TCGA barcodes"
 
 
@@ -63,6 +64,11 @@ def describe_rows(
         rows["block"] = _names(source, table[roles["block"]])
     for role in sorted(roles.keys() & {"time", "event", "block"}):
         _refuse_disagreement(source, table[roles[role]], rows[role], rows["group"])
+    for by in (columns.named_column(source, table, name) for name in asked.by):
+        rows[BY + by] = _subgroups(source, table[by])
+        # A column of numbers stays a feature, so that asking for subgroups does not change the model.
+        if by not in predictors and pd.to_numeric(table[by], errors="coerce").isna().any():
+            roles[BY + by] = by
     measured = [name for name in columns_named(others, asked.features) if name.casefold() not in ("fold", "split")]
     others = others.drop(columns=measured)
     for role, (usual, read) in _OPTIONAL.items():
@@ -149,6 +155,13 @@ def _tcga_patients(rows: pd.DataFrame, texts: pd.Series, asked: Columns, are_pat
     parts_a_group = (patients[groups != ""].groupby(groups).nunique() > 1).any()
     is_as_given = (are_patients or asked.group) and patients.nunique() == groups.nunique()
     return None if parts_a_group or is_as_given else patients
+
+
+def _subgroups(source: Path, cells: pd.Series) -> pd.Series:
+    values = columns.texts_with_gaps(cells).fillna("not recorded")
+    if values.nunique() > _MOST_SUBGROUPS:
+        raise InputError(f"{source}: {cells.name!r} has {values.nunique()} values, and --by takes {_MOST_SUBGROUPS}.")
+    return values
 
 
 def _names(source: Path, cells: pd.Series) -> pd.Series:

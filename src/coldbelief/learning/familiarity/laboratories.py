@@ -36,7 +36,7 @@ class _Check(NamedTuple):
 # The tight checks tell tissue from other tissue. The loose ones catch gross changes, and hardly ever a true case.
 _CHECKS = {
     "texture": _Check(Mixture, 0.978, 1.0),
-    "embedding": _Check(Subspace, 0.99, 1.0),
+    "activity": _Check(Subspace, 0.99, 1.0),
     "tones": _Check(Mixture, 0.99, 1.3),
     "signature": _Check(Subspace, 0.99, 1.3),
     "ranges": _Check(Ranges, 0.99, 2.0, least_limit=1.0),
