@@ -134,11 +134,13 @@ def _interval_end(patients: pd.DataFrame, terms: np.ndarray, estimate: float, wa
             return loss(start, coefficient)[0]
         return optimize.minimize(loss, start, (coefficient,), jac=True, method="L-BFGS-B").fun
 
-    limit = profile(0) + _Z**2 / 2
+    # Student's quantile in place of the normal one allows for the few events that each fold has.
+    rise = stats.t.ppf(0.975, max(event.sum() - len(folds), 3)) ** 2 / 2
+    limit = profile(0) + rise
     if profile(1) >= limit:
         return estimate + wald_step
     # A convex profile rises at least as fast further out, so this many steps pass the limit.
-    furthest = 1.01 * _Z**2 / 2 / max(profile(1) - profile(0), 1e-3)
+    furthest = 1.01 * rise / max(profile(1) - profile(0), 1e-3)
     if profile(furthest) < limit:
         return estimate + furthest * wald_step
     return estimate + optimize.brentq(lambda steps: profile(steps) - limit, 1, furthest, xtol=1e-3) * wald_step
