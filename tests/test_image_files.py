@@ -74,7 +74,7 @@ def test_qupaths_export_is_read(shared_data):
 @pytest.mark.parametrize("n_levels", [1, 2])
 def test_oblong_pixels_are_made_square(tmp_path, n_levels):
     slide = Slide(write_ome(tmp_path / "a.ome.tif", n_levels=n_levels, sizes=(4, 2))).open()
-    assert (slide.mpp, slide.size) == (2, (600, 200))
+    assert (slide.mpp, slide.size, slide.stretch) == (2, (600, 200), (2, 1))
     expected = np.asarray(Image.fromarray(PIXELS).resize((600, 200), Image.Resampling.BILINEAR))
     np.testing.assert_array_equal(slide.read(100, 50, 0, 80, 80)[:, 2:-2], expected[50:130, 102:178])
 

@@ -65,7 +65,10 @@ class OpenedSlide:
             self._source = read_image(self.path)
             if self._source.ndim != 3:
                 raise InputError(f"{self.path} is grey, and tissue is found by its stain.")
-            (height, width, _), self.downsamples, scale = self._source.shape, (1.0,), Scale(header.mpp)
+            tiff = describe_tiff(path)
+            scale = tiff.scale if tiff else Scale()
+            height, width = np.divide(self._source.shape[:2], scale.stretch[::-1]).round().astype(int).tolist()
+            self.downsamples = (1.0,)
         bounds = {"x": 0, "y": 0, "width": width, "height": height}
         left, top, width, height = (int(self.properties.get(f"openslide.bounds-{n}", v)) for n, v in bounds.items())
         self._origin, self.size, self.stretch = (left, top), scale.squared((width, height)), scale.stretch

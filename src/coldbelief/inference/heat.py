@@ -19,7 +19,8 @@ _OVERVIEW_SIDE = 1600
 class Heat(NamedTuple):
     """For each tile: a ``value`` from 0 to 1, a ``name``, and ``measurements``; NaN where it is unfamiliar.
 
-    ``picture`` shows the whole slide, with ``downsample`` of the slide's pixels to each of its own.
+    ``picture`` shows the whole slide, with ``downsample`` of the slide's pixels to each of its own. ``stretch`` is
+    what the file's x and y were multiplied by to make its pixels square.
     """
 
     tiles: TileGrid
@@ -30,6 +31,7 @@ class Heat(NamedTuple):
     meaning: str
     picture: np.ndarray
     downsample: float
+    stretch: tuple[float, float]
 
 
 def heat_of(model: ImageModel, task: Task, slide: Slide, status: str) -> Heat:
@@ -45,4 +47,14 @@ def heat_of(model: ImageModel, task: Task, slide: Slide, status: str) -> Heat:
         tiles = open_tiles(slide, model.image_format_)
         opened = slide.open()
         picture, downsample = overview(opened, max(opened.size) / _OVERVIEW_SIDE, parallel_map)
-    return Heat(tiles, found.corners[has_tissue], values, names, measurements, reading.meaning, picture, downsample)
+    return Heat(
+        tiles,
+        found.corners[has_tissue],
+        values,
+        names,
+        measurements,
+        reading.meaning,
+        picture,
+        downsample,
+        opened.stretch,
+    )

@@ -45,7 +45,7 @@ def _colour(values: np.ndarray) -> np.ndarray:
 
 
 def _geojson(heat: Heat, telling: list[int]) -> bytes:
-    """Coordinates are pixels of the finest level."""
+    """Coordinates are the file's own pixels of the finest level, even if those are oblong."""
     features, side = [], heat.tiles.side
     for tile, ((x, y), value) in enumerate(zip(heat.corners.tolist(), heat.values.tolist(), strict=True)):
         measured = {name: round(float(column[tile]), 4) for name, column in heat.measurements.items()}
@@ -57,6 +57,7 @@ def _geojson(heat: Heat, telling: list[int]) -> bytes:
             **({"name": f"top{telling.index(tile) + 1}"} if tile in telling else {}),
         }
         ring = [[x, y], [x + side, y], [x + side, y + side], [x, y + side], [x, y]]
+        ring = np.rint(np.divide(ring, heat.stretch)).astype(int).tolist()
         features.append(
             {"type": "Feature", "geometry": {"type": "Polygon", "coordinates": [ring]}, "properties": properties}
         )
