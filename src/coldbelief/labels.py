@@ -9,7 +9,7 @@ from coldbelief.errors import InputError
 
 # Whole names only, in lower case and with single spaces between their words.
 _NOTHING_FOUND = re.compile(
-    r"(lung )?(benign|normal|healthy)( lung)?( tissue| controls?)?|lung n|negative|neg|controls?|background"
+    r"(lung |generated )?(benign|normal|healthy)( lung)?( tissue| controls?)?|lung n|negative|neg|controls?|background"
     r"|(no|non|not) ?(tumou?r|cancer(ous)?|nodule|malignant|neoplastic|lesion|finding)s?"
 )
 # These mean the same only as one of two answers. Among more classes they are grades or codes.
