@@ -43,20 +43,21 @@ class ConvOfRows(ConvDBNClassifier):
     def fit(self, X, y):
         return super().fit(images(X), y)
 
-    def assess(self, X):
-        return super().assess(images(X))
+    def examine(self, X):
+        return super().examine(images(X))
 
 
 class TilesOfRows(TileDBN):
     def fit(self, X, y):
         return super().fit(images(X), y if is_classifier(self) else outcomes(y))
 
-    def prepare(self, X, covariates=None):
-        return super().prepare(images(X) if isinstance(X, np.ndarray) else X)
+    @available_if(lambda model: not is_classifier(model))
+    def forecast(self, X, times, covariates=None):
+        return super().forecast(images(X), times)
 
     @available_if(is_classifier)
-    def assess(self, X):
-        return super().assess(images(X))
+    def examine(self, X):
+        return super().examine(images(X))
 
     def score(self, X, y):
         return super().score(X, y if is_classifier(self) else outcomes(y))

@@ -41,7 +41,7 @@ def test_a_prognosis_is_trained_predicted_and_evaluated(cli, tmp_path):
     shouted = pd.read_csv(data).drop(columns=["os_days", "dead"]).iloc[:, ::-1]
     shouted.assign(stage=shouted["stage"].str.lower()).to_csv(tmp_path / "new.csv", index=False, sep=";", decimal=",")
     cli("predict", run, tmp_path / "new.csv", "--out", tmp_path / "out.csv")
-    pd.testing.assert_frame_equal(pd.read_csv(tmp_path / "out.csv").iloc[:, 1:], table.iloc[:, 1:6])
+    pd.testing.assert_frame_equal(pd.read_csv(tmp_path / "out.csv").iloc[:, 1:], table.iloc[:, [*range(1, 6), -1]])
     cli("predict", run, tmp_path / "new.csv", "--out", tmp_path / "out.csv", "--horizons", "100,900")
     others, model = pd.read_csv(tmp_path / "out.csv").filter(like="survival_"), load(run)
     assert list(others) == ["survival_100", "survival_900"]

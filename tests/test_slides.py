@@ -141,7 +141,8 @@ def test_every_input_is_counted_and_a_missing_scale_is_asked_for(cli, slide_run,
     output = cli("predict", slide_run, tmp_path, "--out", tmp_path / "out.csv", status=1)
     table = pd.read_csv(tmp_path / "out.csv")
     assert list(table["status"]) == ["ok", "unreadable", "no_tissue", "unreadable", "ok"]
-    assert table[table["status"] != "ok"].iloc[:, 2:].isna().all(axis=None)
+    assert table[table["status"] != "ok"].iloc[:, 2:-1].isna().all(axis=None)
+    assert list(table["reason"].notna()) == list(table["status"] != "ok")
     for phrase in ("bare.tif does not record its scale", "--mpp", "cut.svs is damaged", "2 ok", "1 no_tissue"):
         assert phrase in output
     cli("predict", slide_run, tmp_path, "--out", tmp_path / "given.csv", "--mpp", 2 * MPP, status=1)
@@ -177,10 +178,11 @@ def test_the_heat_lies_on_the_marked_tile_at_any_stride(overlap, cli, tile_model
     cli("predict", tile_model, tmp_path / "a.png", *options, "--trained-mpp", MPP)
     heat = read_heat(tmp_path / "a.heatmap.geojson")
     assert heat[1536, 1024] > max(value for (x, y), value in heat.items() if x <= 1280 or y <= 768)
-    overlay = np.asarray(Image.open(tmp_path / "a.heatmap.png"), int)
+    overlay = np.asarray(Image.open(tmp_path / "a.overlay.png"), int)
     y, x = np.nonzero(overlay[:, :, 1] - overlay[:, :, 2] > 100)
     np.testing.assert_allclose(np.median([x, y], axis=1) * 2000 / overlay.shape[1], [1664, 1152], atol=80)
     assert (tmp_path / "a.top1.png").exists()
+    assert (tmp_path / "a.heatmap.png").exists()
 
 
 def test_a_model_without_a_scale_asks_for_it(cli, tile_model, cohort, tmp_path):

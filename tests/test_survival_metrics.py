@@ -42,6 +42,7 @@ def cohort(n, n_folds=1, seed=0):
 def report(metrics, covariates=("age",)):
     split = {"row": "row", "grouped_by": "the column 'patient'", "description": "folds", "sizes": {}}
     facts = {"data": "table.csv", "split": split, "seed": 0, "features": [], "cautions": [], "pretraining": []}
+    facts |= {"declined": {"n": 0, "of": metrics["test"]["n"], "share": 0, "reasons": {}, "rest": None}, "by": {}}
     metrics = json.loads(json.dumps(metrics | facts | {"covariates": covariates}, allow_nan=False))
     result = SimpleNamespace(title="Cross-validation", model=DummyRegressor(), metrics=metrics)
     result.model.pretraining_ = []

@@ -25,6 +25,8 @@ class ImageFormat:
         and mirrored out to ``size`` if it is smaller.
     aspect : float
         The most that a training image was longer than wide.
+    trims_frames : bool
+        Whether an image of unknown scale that is larger than ``native`` loses a white frame before it is resized.
     """
 
     size: int
@@ -34,6 +36,7 @@ class ImageFormat:
     native: int | None = None
     microns: float | None = None
     aspect: float = 1.0
+    trims_frames: bool = False
 
     def __post_init__(self) -> None:
         if not 0 < self.size <= MAX_SIZE or self.channels not in (1, 3):

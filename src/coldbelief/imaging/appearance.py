@@ -18,10 +18,10 @@ _CELL, _FLAT = 4, 16 / 255
 _TONE_QUANTILES = (0.1, 0.5, 0.9)
 
 
-def describe_appearance(floats: np.ndarray, stained: bool) -> tuple[np.ndarray, np.ndarray]:
-    """Return the statistics of a float image's texture, and those of its colours or grey levels.
+def describe_texture(floats: np.ndarray, stained: bool) -> np.ndarray:
+    """Return statistics of a float image that another stain or light hardly changes.
 
-    The texture is the same under another stain or light, and leaves out the glass of a ``stained`` image.
+    The glass of a ``stained`` image is left out.
     """
     pixels = torch.from_numpy(floats).permute(2, 0, 1).contiguous()
     weights = _away_from_glass(pixels[1:2]) if stained else torch.ones_like(pixels[:1])
@@ -37,8 +37,20 @@ def describe_appearance(floats: np.ndarray, stained: bool) -> tuple[np.ndarray, 
     bands = halved - low
     finer_contrast = functional.avg_pool2d(fine_band.abs(), 2, ceil_mode=True)
     maps = [*_structure(halved[:1], bands[:1], low[:1]), finer_contrast, bands[1:], bands[1:].abs(), low[1:]]
-    texture = torch.cat([fine, _moments(maps, weights)]).numpy()
-    return texture, _colours(floats) if stained else _tones(floats)
+    return torch.cat([fine, _moments(maps, weights)]).numpy()
+
+
+def describe_colours(floats: np.ndarray, stained: bool) -> np.ndarray:
+    """Return the palette of stained tissue.
+
+    Any other image gets its grey levels, with the shares at the darkest and the brightest, which show a CT window.
+    """
+    sample = floats[::2, ::2]
+    if stained:
+        return Palette.of(sample[off_glass(sample)]).coordinates.astype(np.float32)
+    darkest, brightest = floats.min(), floats.max()
+    clipped = np.sqrt([np.mean(floats == darkest), np.mean(floats == brightest)])
+    return np.r_[np.quantile(sample, _TONE_QUANTILES), darkest, brightest, clipped].astype(np.float32)
 
 
 def _away_from_glass(green: Tensor) -> Tensor:
@@ -102,14 +114,3 @@ def _blurred(maps: Tensor) -> Tensor:
         maps = maps[:, :, 1:] + maps[:, :, :-1]
         maps = maps[:, 1:] + maps[:, :-1]
     return maps / 256
-
-
-def _colours(floats: np.ndarray) -> np.ndarray:
-    sample = floats[::2, ::2]
-    return Palette.of(sample[off_glass(sample)]).coordinates.astype(np.float32)
-
-
-def _tones(floats: np.ndarray) -> np.ndarray:
-    """Describe the grey levels, with the shares at the darkest and the brightest, which show a CT window."""
-    clipped = np.sqrt([np.mean(floats == floats.min()), np.mean(floats == floats.max())])
-    return np.r_[np.quantile(floats[::2, ::2], _TONE_QUANTILES), floats.min(), floats.max(), clipped].astype(np.float32)

@@ -1,6 +1,6 @@
 """Deciding whether a model knows an image or a tile, and in what respects it does not."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from enum import IntFlag, auto
 from typing import Self
@@ -9,10 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from coldbelief.imaging.appearance import describe_appearance
+from coldbelief.imaging.appearance import describe_colours, describe_texture
 from coldbelief.imaging.formatting import as_floats
 from coldbelief.imaging.tile_cache import Arrays
-from coldbelief.imaging.views import as_if_elsewhere, zoomed
+from coldbelief.imaging.views import as_if_elsewhere
 from coldbelief.learning.batches import evenly_spaced, stream
 from coldbelief.learning.checkpoint import Tensors, nest, unnest
 from coldbelief.learning.familiarity.correction import Correction
@@ -24,9 +24,9 @@ from coldbelief.sequences import Images
 from coldbelief.status import NOTHING_TO_READ, unlike_training
 from coldbelief.tissue import Content, content_of
 
-_MOST_VIEWS, _VIEWS_AN_IMAGE, _ZOOMED_VIEWS = 4800, 8, 384
+_MOST_VIEWS, _VIEWS_AN_IMAGE, _COLOUR_IMAGES = 7200, 8, 384
 # In the logarithm of the field of view: the range that the estimate of scale learns from, and what it calls another.
-_WIDEST_ZOOM, _OTHER_SCALE = 1.0, 0.35
+_WIDEST_ZOOM, _OTHER_SCALE = 0.8, 0.3
 
 
 class Cause(IntFlag):
@@ -54,7 +54,10 @@ def reasons_for(causes: np.ndarray) -> np.ndarray:
 
 def survey(images: Iterable[np.ndarray], stained: bool) -> Arrays:
     """Return the ``texture``, ``colours`` and `Content` of each float image, and its share of ``tissue``."""
-    rows = [(*describe_appearance(image, stained), *content_of(image, stained)) for image in images]
+    rows = [
+        (describe_texture(image, stained), describe_colours(image, stained), *content_of(image, stained))
+        for image in images
+    ]
     texture, colours, content, tissue = zip(*rows, strict=True)
     return {
         "texture": np.array(texture),
@@ -74,8 +77,8 @@ class Familiarity:
     """Judges surveyed images, each together with the ``features`` that the model itself found in it.
 
     Of an encoder's features, the first ``n_embedding`` are its usual embedding. They are not judged, since the layers
-    beneath tell tissues apart better. ``colours`` and ``zoom_weights`` decide nothing: they are a region of the
-    training images' colours and a linear estimate of the field of view, which explain a refusal.
+    beneath tell tissues apart better. ``zoom_weights`` estimate an image's field of view from its texture.
+    ``colours`` is the region of the training images' colours, which only explains a refusal.
     """
 
     stained: bool
@@ -91,17 +94,22 @@ class Familiarity:
         The limits are set on what was found in ``held`` inputs.
         """
 
-        def survey_view(view: int) -> Arrays:
-            changed = as_if_elsewhere(
-                images[view * len(images) // n_views], self.stained, stream(seed, "elsewhere", view)
-            )
-            return survey([changed], self.stained)
+        def survey_views(title: str, zooms: Sequence[float | None]) -> Arrays:
+            def survey_view(view: int) -> Arrays:
+                pixels, rng = images[view * len(images) // len(zooms)], stream(seed, title, view)
+                return survey([as_if_elsewhere(pixels, self.stained, rng, zooms[view])], self.stained)
+
+            return joined(track(title, parallel_map(survey_view, range(len(zooms))), len(zooms)))
 
         n_views = min(_MOST_VIEWS, _VIEWS_AN_IMAGE * len(images))
-        views = joined(track("Learning what is familiar", parallel_map(survey_view, range(n_views)), n_views))
-        training = self.descriptions(views | {"features": features})
-        laboratories = Laboratories([Laboratory.validated(training, self.descriptions(held), n_held_cases)])
-        return replace(self, laboratories=laboratories)._with_explanations(images, held, seed)
+        log_zooms = stream(seed, "zoom").uniform(-_WIDEST_ZOOM, _WIDEST_ZOOM, max(n_views // 6, min(n_views, 400)))
+        zoom_weights = _regress(survey_views("Learning the scale", np.exp(log_zooms).tolist())["texture"], log_zooms)
+        # Saving an image again blurs it, which would otherwise make every sharp image seem wider than it is.
+        zoom_weights[-1] -= (_with_constant(held["texture"]) @ zoom_weights).median()
+        fitted = replace(self, colours=self._colours_of(images, held), zoom_weights=zoom_weights)
+        views = survey_views("Learning what is familiar", [None] * n_views) | {"features": features}
+        laboratory = Laboratory.validated(fitted.descriptions(views), fitted.descriptions(held), n_held_cases)
+        return replace(fitted, laboratories=Laboratories([laboratory]))
 
     def with_new(self, found: Arrays, groups: np.ndarray, correction: Correction) -> Self:
         """Add the laboratory that these images come from."""
@@ -110,9 +118,10 @@ class Familiarity:
     def descriptions(self, found: Arrays) -> Descriptions:
         """Name what was found by the checks that judge it. Only a stain's colours are free to change."""
         features = {"activity" if self.n_embedding else "signature": found["features"][:, self.n_embedding :]}
-        if self.stained:
-            return {"texture": found["texture"], **features}
-        return {"tones": np.c_[found["texture"], found["colours"]], **features}
+        if not self.stained:
+            return {"tones": np.c_[found["texture"], found["colours"]], **features}
+        scale = {} if self.zoom_weights is None else {"scale": self._log_zooms(found)[:, None]}
+        return {"texture": found["texture"], **scale, **features}
 
     def judge(self, found: Arrays) -> tuple[np.ndarray, np.ndarray]:
         """Return the number of each image's laboratory, and its `Cause`."""
@@ -139,27 +148,25 @@ class Familiarity:
     def _likely_causes(self, found: Arrays) -> np.ndarray | Cause:
         if self.colours is None or self.zoom_weights is None:
             return Cause.TEXTURE
-        log_zoom = (_with_constant(found["texture"]) @ self.zoom_weights).numpy()
-        causes = np.where(np.abs(log_zoom) > _OTHER_SCALE, Cause.SCALE, Cause.TEXTURE)
+        causes = np.where(np.abs(self._log_zooms(found)) > _OTHER_SCALE, Cause.SCALE, Cause.TEXTURE)
         of_colour = Cause.STAIN if self.stained else Cause.GREY_LEVELS
         return np.where(self.colours.contains(found["colours"]), causes, causes | of_colour)
 
-    def _with_explanations(self, images: Images, held: Arrays, seed: int) -> Self:
-        """Zoom some images at random. Regress the zoom's logarithm on their texture, and describe their colours."""
-        n_views = min(_ZOOMED_VIEWS, _VIEWS_AN_IMAGE * len(images))
-        chosen = np.resize(evenly_spaced(len(images), n_views), n_views)
-        log_zooms = stream(seed, "zoom").uniform(-_WIDEST_ZOOM, _WIDEST_ZOOM, n_views)
+    def _log_zooms(self, found: Arrays) -> np.ndarray:
+        """Estimate the logarithm of each image's field of view, against that of the training images."""
+        assert self.zoom_weights is not None
+        return (_with_constant(found["texture"]) @ self.zoom_weights).numpy()
 
-        def survey_view(view: int) -> Arrays:
-            return survey([as_floats(zoomed(images[chosen[view]], np.exp(log_zooms[view])))], self.stained)
+    def _colours_of(self, images: Images, held: Arrays) -> Mixture:
+        sample = evenly_spaced(len(images), _COLOUR_IMAGES)
+        colours = Mixture.fit(np.array([describe_colours(as_floats(images[index]), self.stained) for index in sample]))
+        return replace(colours, limit=torch.tensor(np.quantile(colours.distance(held["colours"]), 0.99)))
 
-        views = joined(parallel_map(survey_view, range(n_views)))
-        rows = _with_constant(views["texture"])
-        gram = rows.T @ rows + 0.1 * torch.eye(rows.shape[1])
-        zoom_weights = torch.linalg.solve(gram, rows.T @ torch.from_numpy(log_zooms))
-        colours = Mixture.fit(views["colours"])
-        limit = torch.tensor(np.quantile(colours.distance(held["colours"]), 0.99))
-        return replace(self, colours=replace(colours, limit=limit), zoom_weights=zoom_weights)
+
+def _regress(texture: np.ndarray, targets: np.ndarray) -> Tensor:
+    rows = _with_constant(texture)
+    gram = rows.T @ rows + 0.1 * torch.eye(rows.shape[1])
+    return torch.linalg.solve(gram, rows.T @ torch.from_numpy(targets))
 
 
 def _with_constant(texture: np.ndarray) -> Tensor:

@@ -14,6 +14,7 @@ from coldbelief.sequences import Images
 MAX_ASPECT = 32
 N_SURVEYED = 64
 _MOST_RESCALING = 10
+_FRAME_WHITE = 225
 _LUMA = np.array([0.299, 0.587, 0.114], np.float32)
 
 
@@ -37,14 +38,17 @@ def survey_format(images: Images, size: int | None = None, mpp: float | None = N
     native = int(np.median(sides))
     microns = None if np.isnan(lengths).any() else float(np.sort(lengths)[(len(lengths) - 1) // 2])
     size = size or min(native, int(np.clip(native // 4, 160, 256)))
-    return ImageFormat(size, channels, white, max(deep_whites, default=None), native, microns, aspect)
+    return ImageFormat(size, channels, white, max(deep_whites, default=None), native, microns, aspect, channels == 3)
 
 
 def read_formatted(images: Images, index: int, image_format: ImageFormat) -> np.ndarray:
     """Read one image, and format it unless it was stored in that format."""
     if images.format == image_format:
         return images[index]
-    return format_image(images[index], image_format, index, images.mpp[index])
+    pixels, mpp = _as_array(images[index], index), images.mpp[index]
+    if image_format.trims_frames and image_format.native and not (image_format.microns and mpp > 0):
+        pixels = _without_frame(pixels, image_format.native)
+    return format_image(pixels, image_format, index, mpp)
 
 
 def format_image(image: Any, image_format: ImageFormat, index: int, mpp: float = np.nan) -> np.ndarray:
@@ -69,6 +73,15 @@ def resized(pixels: np.ndarray, shape: list[int]) -> np.ndarray:
         return pixels
     batch = torch.from_numpy(np.array(pixels, order="C"))[None].permute(0, 3, 1, 2)
     return functional.interpolate(batch, shape, mode="bicubic", antialias=True)[0].permute(1, 2, 0).numpy()
+
+
+def _without_frame(pixels: np.ndarray, least_side: int) -> np.ndarray:
+    """Cut off as much white margin as all four sides have, since resizing it away would shrink the tissue."""
+    while pixels.dtype == np.uint8 and min(pixels.shape[:2]) >= least_side + 2:
+        if any(edge.min() < _FRAME_WHITE for edge in (pixels[0], pixels[-1], pixels[:, 0], pixels[:, -1])):
+            break
+        pixels = pixels[1:-1, 1:-1]
+    return pixels
 
 
 def _with_white_at_one(pixels: np.ndarray, image_format: ImageFormat) -> np.ndarray:

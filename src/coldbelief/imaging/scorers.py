@@ -16,7 +16,7 @@ from coldbelief.imaging.readout import MAX_ROWS
 from coldbelief.imaging.slide_reading import describe_tiles, open_tiles
 from coldbelief.imaging.stains import normalise
 from coldbelief.imaging.tile_cache import Arrays, cached, digest_of, read_entry
-from coldbelief.imaging.views import as_if_elsewhere
+from coldbelief.imaging.views import as_if_elsewhere, readout_zoom
 from coldbelief.learning.batches import stream
 from coldbelief.learning.calibration import calibrate
 from coldbelief.learning.checkpoint import Tensors, nest, unnest
@@ -135,7 +135,8 @@ class ImageScorer(nn.Module, ABC):
         """Fit any readouts, and return the statistics of the images as other laboratories might have made them."""
 
         def describe(index: int) -> Tensor:
-            view = as_if_elsewhere(images[index], self.stained, stream(seed, "readout view", index))[None]
+            rng = stream(seed, "readout view", index)
+            view = as_if_elsewhere(images[index], self.stained, rng, readout_zoom(rng))[None]
             return self._look(view, self._counted(view), are_tiles=True)[1]
 
         return torch.cat(list(track("Fitting the readout", parallel_map(describe, range(len(images))), len(images))))

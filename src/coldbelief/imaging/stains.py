@@ -16,6 +16,9 @@ from coldbelief.tissue import off_glass
 _STAINS = np.array([[0.65, 0.70, 0.29], [0.07, 0.99, 0.11], [0.27, 0.57, 0.78]])
 _UNMIX = np.linalg.inv(_STAINS)
 _AMOUNT, _HUE, _LIGHT = 0.5, 0.1, 0.1
+# Brightness, red against green, and yellow against blue, with the usual spread of each in stained tissue.
+_OPPONENTS = np.array([[0.25, 0.65, 0.1], [0.75, -1, 0.25], [0.3, 0.7, -1]], np.float32)
+_OPPONENT_SPREADS = np.array([0.16, 0.07, 0.06])
 # A Mahalanobis distance in six dimensions; nine training images in ten are within 3.5.
 _FOREIGN = 4.0
 _LEVEL = 1 / 255
@@ -110,11 +113,14 @@ def restain(views: np.ndarray, rng: np.random.Generator) -> np.ndarray:
 
 
 def recolour(floats: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    """Mix an image's channels a little, as another camera would, and give it a palette from a wide range."""
-    mixed = (torch.from_numpy(floats) @ torch.tensor(np.eye(3) + rng.normal(0, 0.12, (3, 3))).float()).numpy()
-    mean = TYPICAL.mean + rng.uniform(-0.25, 0.1) + rng.uniform(-0.08, 0.08, 3)
-    spread = TYPICAL.spread.mean() * np.exp(rng.uniform(-0.5, 0.4) + rng.uniform(-0.2, 0.2, 3))
-    return Palette.of(mixed[::2, ::2]).convert(mixed, Palette(mean, spread))
+    """Give an image's brightness and its two axes of colour new means and spreads, as Reinhard's method would."""
+    opponents = (torch.from_numpy(floats) @ torch.from_numpy(_OPPONENTS).T).numpy()
+    sample = opponents[::2, ::2].reshape(-1, 3)
+    spreads = _OPPONENT_SPREADS * np.exp(rng.uniform(-0.5, 0.5) + rng.uniform(-0.5, 0.5, 3))
+    to_colours = np.linalg.inv(_OPPONENTS) * spreads / (sample.std(axis=0) + _LEVEL)
+    mean = TYPICAL.mean + rng.uniform(-0.25, 0.15) + rng.uniform(-0.1, 0.1, 3)
+    shift = torch.tensor(mean - to_colours @ sample.mean(axis=0)).float()
+    return (torch.from_numpy(opponents) @ torch.tensor(to_colours.T).float() + shift).clamp_(0, 1).numpy()
 
 
 def vary_stains(views: np.ndarray, samples: np.ndarray, ignores_glass: bool, rng: np.random.Generator) -> np.ndarray:

@@ -13,6 +13,9 @@ from coldbelief.imaging.readout import Readout, colour_histogram, texture_sizes
 from coldbelief.imaging.scorers import ImageScorer
 from coldbelief.imaging.stains import KnownPalettes
 from coldbelief.imaging.tile_cache import Arrays
+from coldbelief.imaging.views import readout_zoom, zoomed
+from coldbelief.learning.batches import stream
+from coldbelief.learning.threads import parallel_map
 from coldbelief.needs import ImageFormat
 from coldbelief.progress import log
 from coldbelief.sequences import Images
@@ -20,8 +23,8 @@ from coldbelief.sequences import Images
 # Before calibration, the head's logits count half, and the readout's least-squares scores are stretched.
 _USUAL_BLEND = np.array([0.5, 6.0])
 _RAW_WEIGHT = 0.5
-# Raw colours are tried alone only if the validation loss is more than this many nats.
-_POOR_LOSS = 0.2
+# Raw colours are tried alone only if normalised ones leave a validation loss of more than this many nats.
+_POOR_LOSS = 0.4
 
 
 class TextureScorer(ImageScorer):
@@ -82,7 +85,7 @@ class SecondLookScorer(TextureScorer):
 
     def _fit_readouts(self, images: Images, labels: np.ndarray, seed: int) -> Tensor:
         def describe_raw(index: int) -> Arrays:
-            raw = as_floats(images[index])[None]
+            raw = as_floats(zoomed(images[index], readout_zoom(stream(seed, "raw view", index))))[None]
             return {"statistics": self.describe(raw, self._counted(raw))[1].numpy()}
 
         statistics = self._for_each(images, describe_raw, "Fitting the readout of raw colours")["statistics"]
@@ -92,12 +95,21 @@ class SecondLookScorer(TextureScorer):
 
     def _calibrated(self, scores: np.ndarray, held: Images, labels: np.ndarray) -> tuple[ImageScorer, np.ndarray]:
         """Hand over to a `RawColourScorer` if that halves a poor validation loss."""
-        if (loss := self._loss(scores, labels)) > _POOR_LOSS:
+
+        def loss_of(scorer: ImageScorer) -> tuple[float, np.ndarray]:
+            def look(index: int) -> np.ndarray:
+                image = as_floats(held[index])[None]
+                return scorer._look(image, scorer._counted(image), are_tiles=True)[0].numpy()
+
+            own_scores = np.concatenate(list(parallel_map(look, range(len(held)))))
+            logits = torch.from_numpy(self.blend @ own_scores)
+            return float(functional.cross_entropy(logits, torch.from_numpy(labels).long())), own_scores
+
+        if (loss := loss_of(self)[0]) > _POOR_LOSS:
             rival = RawColourScorer(self.format, self.n_filters, self.n_classes, self.stained)
             rival.network, rival.readout, rival.familiarity = self.network, self.colour_readout, self.familiarity
-            found = self._for_each(held, lambda index: rival._examine(as_floats(held[index])[None]), "Calibrating")
-            raw_scores = found["scores"]
-            if self._loss(raw_scores, labels) < loss / 2:
+            raw_loss, raw_scores = loss_of(rival)
+            if raw_loss < loss / 2:
                 log.warning("These classes differ mainly in colour, so stains are not normalised.")
                 return rival._calibrated(raw_scores, held, labels)
         return super()._calibrated(scores, held, labels)
@@ -112,10 +124,6 @@ class SecondLookScorer(TextureScorer):
             raw_scores = torch.stack([logits.double(), self.colour_readout(raw_statistics)], dim=1)
             scores = scores.lerp(raw_scores, weights.double().view(-1, 1, 1))
         return scores, statistics
-
-    def _loss(self, scores: np.ndarray, labels: np.ndarray) -> float:
-        logits = torch.from_numpy(self.blend @ scores)
-        return float(functional.cross_entropy(logits, torch.from_numpy(labels).long()))
 
 
 class RawColourScorer(TextureScorer):

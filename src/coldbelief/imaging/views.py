@@ -15,7 +15,8 @@ _OBJECT_ZOOM, _TEXTURE_ZOOM = 0.1, 0.5
 _BORDER_SHARE = 0.3
 # How another laboratory's image may differ: in the logarithm of its field of view, and how often in other ways.
 _OTHER_ZOOM = 0.25
-_ZOOMED, _SAVED_AGAIN, _PARTLY_GLASS, _RESTAINED, _RECOLOURED = 0.5, 0.5, 0.2, 0.5, 0.3
+_ZOOMED, _SAVED_AGAIN, _PARTLY_GLASS, _RESTAINED, _RECOLOURED = 0.35, 0.5, 0.2, 0.5, 0.24
+_READOUT_ZOOMS = (-0.7, 0.35)
 # A scan is swept in steps of four pixels, so whatever it finds is up to two from the centre.
 _SHIFT = 2.0
 
@@ -50,11 +51,16 @@ def texture_views(images: Sequence[np.ndarray], side: int, turn: bool, rng: np.r
     return np.concatenate([warped, random_views(images[half:], side, turn, rng)])
 
 
-def as_if_elsewhere(pixels: np.ndarray, stained: bool, rng: np.random.Generator) -> np.ndarray:
-    """Return a formatted image as floats, changed as another laboratory's handling of the same tissue might."""
-    if rng.random() < _ZOOMED:
-        pixels = zoomed(pixels, np.exp(rng.uniform(-_OTHER_ZOOM, _OTHER_ZOOM)))
-    floats = as_floats(pixels)
+def as_if_elsewhere(
+    pixels: np.ndarray, stained: bool, rng: np.random.Generator, zoom: float | None = None
+) -> np.ndarray:
+    """Return a formatted image as floats, changed as another laboratory's handling of the same tissue might.
+
+    Its field of view changes by the factor ``zoom``, or else now and then by a small one.
+    """
+    if zoom is None:
+        zoom = np.exp(rng.uniform(-_OTHER_ZOOM, _OTHER_ZOOM)) if rng.random() < _ZOOMED else 1.0
+    floats = as_floats(zoomed(pixels, zoom))
     if not stained:
         return floats
     change = rng.random()
@@ -65,6 +71,11 @@ def as_if_elsewhere(pixels: np.ndarray, stained: bool, rng: np.random.Generator)
     if rng.random() < _PARTLY_GLASS:
         floats = with_glass(floats, rng.uniform(0.05, 0.75), rng)
     return _saved_again(floats, rng) if rng.random() < _SAVED_AGAIN else floats
+
+
+def readout_zoom(rng: np.random.Generator) -> float:
+    """Draw a field of view for a readout to learn from. It may be narrower or wider than any that is familiar."""
+    return float(np.exp(rng.uniform(*_READOUT_ZOOMS))) if rng.random() < 0.5 else 1.0
 
 
 def zoomed(pixels: np.ndarray, factor: float) -> np.ndarray:

@@ -11,7 +11,7 @@ import torch
 from coldbelief.learning.batches import evenly_spaced
 from coldbelief.learning.checkpoint import Tensors, nest, unnest
 from coldbelief.learning.familiarity.correction import Correction, folds_of
-from coldbelief.learning.familiarity.regions import Mixture, Ranges, Region, Subspace
+from coldbelief.learning.familiarity.regions import Mixture, NearZero, Ranges, Region, Subspace
 
 Descriptions = dict[str, np.ndarray]
 """Arrays with a row for each input, by the name of the check that judges them."""
@@ -20,12 +20,16 @@ _MOST_CROSS_FITTED = 4096
 
 
 class _Check(NamedTuple):
-    """A kind of region. Its limit is ``margin`` times a ``quantile`` of the distances of rows that it never saw."""
+    """A kind of region. Its limit is ``margin`` times a ``quantile`` of the distances of rows that it never saw.
+
+    Whatever those are, the limit is at least ``least_limit``, and keeps the share ``least_kept`` of the fitted rows.
+    """
 
     region: type[Region]
     quantile: float
     margin: float
     least_limit: float = 1e-3
+    least_kept: float = 0.0
 
     def limit(self, distances: np.ndarray, n_cases: int) -> torch.Tensor:
         # Few cases say little about the tail, so the limit then stands further out.
@@ -35,10 +39,11 @@ class _Check(NamedTuple):
 
 # The tight checks tell tissue from other tissue. The loose ones catch gross changes, and hardly ever a true case.
 _CHECKS = {
-    "texture": _Check(Mixture, 0.978, 1.0),
+    "texture": _Check(Mixture, 0.98, 1.0, least_kept=0.9),
+    "scale": _Check(NearZero, 0.99, 1.1, least_limit=0.4),
     "activity": _Check(Subspace, 0.99, 1.0),
     "tones": _Check(Mixture, 0.99, 1.3),
-    "signature": _Check(Subspace, 0.99, 1.3),
+    "signature": _Check(Subspace, 0.99, 1.3, least_kept=0.99),
     "ranges": _Check(Ranges, 0.99, 2.0, least_limit=1.0),
 }
 
@@ -57,7 +62,9 @@ class Laboratory:
         for name, rows in training.items() if n_held_cases else ():
             check = _CHECKS[name]
             region = check.region.fit(rows)
-            regions[name] = replace(region, limit=check.limit(region.distance(held[name]), n_held_cases))
+            limit = check.limit(region.distance(held[name]), n_held_cases)
+            floor = float(np.quantile(region.distance(rows), check.least_kept))
+            regions[name] = replace(region, limit=limit.clamp(min=floor))
         return cls(regions)
 
     @classmethod

@@ -1,4 +1,4 @@
-"""Three ways to describe where the training data lies, each with a distance from it."""
+"""Ways to describe where the training data lies, each with a distance from it."""
 
 import math
 import warnings
@@ -12,7 +12,7 @@ from threadpoolctl import threadpool_limits
 from torch import Tensor
 
 _MOST_AXES, _ROWS_AN_AXIS = 64, 8
-_MOST_COMPONENTS, _ROWS_A_COMPONENT = 8, 600
+_MOST_COMPONENTS, _ROWS_A_COMPONENT = 20, 350
 _LEAST_VARIANCE = 0.005
 
 
@@ -60,6 +60,18 @@ class Subspace(Region):
         whitened = (_as_tensor(rows) - self.mean) * self.scale
         whitened -= (whitened @ self.axes.T * self.shrinkage) @ self.axes
         return whitened.square().mean(1).sqrt().numpy()
+
+
+@dataclass(frozen=True)
+class NearZero(Region):
+    """The size of a single figure that should be zero, such as the logarithm of a zoom."""
+
+    @classmethod
+    def fit(cls, rows: np.ndarray) -> Self:
+        return cls(torch.ones(()))
+
+    def distance(self, rows: np.ndarray) -> np.ndarray:
+        return np.abs(rows[:, 0])
 
 
 @dataclass(frozen=True)
