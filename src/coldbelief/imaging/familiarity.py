@@ -111,9 +111,10 @@ class Familiarity:
         laboratory = Laboratory.validated(fitted.descriptions(views), fitted.descriptions(held), n_held_cases)
         return replace(fitted, laboratories=Laboratories([laboratory]))
 
-    def with_new(self, found: Arrays, groups: np.ndarray, correction: Correction) -> Self:
+    def with_new(self, found: Arrays, groups: np.ndarray, correction: Correction, n_views: int = 1) -> Self:
         """Add the laboratory that these images come from."""
-        return replace(self, laboratories=self.laboratories.with_new(self.descriptions(found), groups, correction))
+        laboratories = self.laboratories.with_new(self.descriptions(found), groups, correction, n_views)
+        return replace(self, laboratories=laboratories)
 
     def descriptions(self, found: Arrays) -> Descriptions:
         """Name what was found by the checks that judge it. Only a stain's colours are free to change."""

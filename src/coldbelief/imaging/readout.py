@@ -79,6 +79,11 @@ class Readout(nn.Module):
         histograms = torch.from_numpy(np.stack([colour_histogram(own, *levels) for own in pixels]))
         return torch.cat([*texture_statistics(maps, _COVARIANCE_LAYERS, weights), histograms], dim=1)
 
+    def without_covariances(self, statistics: Tensor) -> Tensor:
+        """Keep the filters' moments and the histogram."""
+        moments, *_, histograms = statistics.split(self._blocks, dim=1)
+        return torch.cat([moments, histograms], dim=1)
+
     def fit(self, statistics: Tensor, targets: Tensor) -> None:
         """Fit by least squares to targets of shape (rows, outputs), with each block of statistics weighted equally."""
         mean = statistics.mean(0)

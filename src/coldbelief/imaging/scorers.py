@@ -84,12 +84,12 @@ class ImageScorer(nn.Module, ABC):
         sample = _balanced_sample(labels, _ADAPTING_IMAGES, seed)
         labels, groups = labels[sample].repeat(_ADAPTING_VIEWS), groups[sample].repeat(_ADAPTING_VIEWS)
         found = self._examine_views(images.subset(sample), seed)
-        correction = Correction.of_logits(self.blend @ found["scores"], found["statistics"], labels, groups)
+        correction = Correction.of_logits(self.blend @ found["scores"], found["summary"], labels, groups)
         if len(unlabelled):
             chosen = stream(seed, "unlabelled").permutation(len(unlabelled))[:_ADAPTING_IMAGES]
             found = joined([found, self._examine_views(unlabelled.subset(chosen), seed)])
             groups = np.r_[groups, groups.max() + 1 + chosen.repeat(_ADAPTING_VIEWS)]
-        self.familiarity = self.familiarity.with_new(found, groups, correction)
+        self.familiarity = self.familiarity.with_new(found, groups, correction, _ADAPTING_VIEWS)
 
     def score_images(self, images: Images) -> Arrays:
         """Return the ``logits`` and ``causes``. Each image goes through alone, so that no other changes its result."""
@@ -163,13 +163,13 @@ class ImageScorer(nn.Module, ABC):
         found = self._examine(as_floats(np.stack(images)), are_tiles)
         laboratory, causes = self.familiarity.judge(found)
         logits = self.blend @ found["scores"]
-        logits = self.familiarity.laboratories.corrected(logits, lambda: found["statistics"], laboratory)
+        logits = self.familiarity.laboratories.corrected(logits, lambda: found["summary"], laboratory)
         return {"logits": logits, "causes": causes, "tissue": found["tissue"]}
 
     def _examine(self, images: np.ndarray, are_tiles: bool = False) -> Arrays:
-        """Survey a stack of float images, and add their ``scores``, ``statistics`` and signatures as ``features``."""
+        """Survey a stack of float images, and add their ``scores``, a ``summary``, and signatures as ``features``."""
         scores, statistics = self._look(images, self._counted(images), are_tiles)
-        own = {"scores": scores.numpy(), "statistics": statistics.numpy(), "features": self._signatures(statistics)}
+        own = {"scores": scores.numpy(), "summary": self._summary(statistics), "features": self._signatures(statistics)}
         return survey(images, self.stained) | own
 
     def _counted(self, images: np.ndarray) -> np.ndarray | None:
@@ -185,6 +185,10 @@ class ImageScorer(nn.Module, ABC):
 
     def _scores(self, logits: Tensor, statistics: Tensor) -> Tensor:
         return logits.double()[:, None]
+
+    def _summary(self, statistics: Tensor) -> np.ndarray:
+        """Keep the statistics that a correction can learn from a few cases."""
+        return statistics.numpy()
 
     def _signatures(self, statistics: Tensor) -> np.ndarray:
         """Keep the filters' moments, as logarithms, and the covariance of the first layer if there is one."""

@@ -64,6 +64,9 @@ class TextureScorer(ImageScorer):
     def _scores(self, logits: Tensor, statistics: Tensor) -> Tensor:
         return torch.stack([logits.double(), self.readout(statistics)], dim=1)
 
+    def _summary(self, statistics: Tensor) -> np.ndarray:
+        return self.readout.without_covariances(statistics).numpy()
+
     def _one_hot(self, labels: np.ndarray) -> Tensor:
         return functional.one_hot(torch.from_numpy(labels), self.n_classes).float()
 

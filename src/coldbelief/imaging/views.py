@@ -12,7 +12,7 @@ from coldbelief.imaging.formatting import as_floats, resized
 from coldbelief.imaging.stains import recolour, restain
 
 _OBJECT_ZOOM, _TEXTURE_ZOOM = 0.1, 0.5
-_BORDER_SHARE = 0.3
+_BORDER_SHARE, _UPRIGHT_SHARE = 0.2, 0.5
 # How another laboratory's image may differ: in the logarithm of its field of view, and how often in other ways.
 _OTHER_ZOOM = 0.25
 _ZOOMED, _SAVED_AGAIN, _PARTLY_GLASS, _RESTAINED, _RECOLOURED = 0.35, 0.5, 0.2, 0.5, 0.24
@@ -99,7 +99,8 @@ def _saved_again(floats: np.ndarray, rng: np.random.Generator) -> np.ndarray:
 def with_glass(floats: np.ndarray, share: float, rng: np.random.Generator) -> np.ndarray:
     """Paint about this share of an image as glass, beyond a straight edge at any angle or as a border all round."""
     down, across = np.ogrid[-1 : 1 : floats.shape[0] * 1j, -1 : 1 : floats.shape[1] * 1j]
-    angle = rng.uniform(0, 2 * np.pi)
+    # Scanners fill what they did not scan up to edges that are parallel to the image's own.
+    angle = rng.integers(4) * np.pi / 2 if rng.random() < _UPRIGHT_SHARE else rng.uniform(0, 2 * np.pi)
     is_border = rng.random() < _BORDER_SHARE
     reach = np.maximum(abs(down), abs(across)) if is_border else down * np.sin(angle) + across * np.cos(angle)
     is_glass = reach > np.quantile(reach[::2, ::2], 1 - share)

@@ -17,7 +17,7 @@ from coldbelief.learning.calibration import calibrate, calibrated_loss
 _N_FOLDS, _MOST_ROWS = 4, 2048
 # The logit by which a case's own class should lead the others, before calibration.
 _LEAD = 8.0
-_PENALTIES = (0.2, 3.0, 50.0)
+_PENALTIES = (3.0, 30.0)
 # A risk keeps its slope to within about a half, and its level to within about one, unless the events disagree.
 _SLOPE_PRECISION, _LEVEL_PRECISION = 4.0, 1.0
 

@@ -8,10 +8,11 @@ from typing import NamedTuple, Self
 import numpy as np
 import torch
 
+from coldbelief.errors import InputError
 from coldbelief.learning.batches import evenly_spaced
 from coldbelief.learning.checkpoint import Tensors, nest, unnest
 from coldbelief.learning.familiarity.correction import Correction, folds_of
-from coldbelief.learning.familiarity.regions import Mixture, NearZero, Ranges, Region, Subspace
+from coldbelief.learning.familiarity.regions import Interval, Mixture, Ranges, Region, Subspace
 
 Descriptions = dict[str, np.ndarray]
 """Arrays with a row for each input, by the name of the check that judges them."""
@@ -30,21 +31,27 @@ class _Check(NamedTuple):
     margin: float
     least_limit: float = 1e-3
     least_kept: float = 0.0
+    caution: float = 4.0
 
     def limit(self, distances: np.ndarray, n_cases: int) -> torch.Tensor:
         # Few cases say little about the tail, so the limit then stands further out.
-        margin = self.margin * (1 + 4 / n_cases)
+        margin = self.margin * (1 + self.caution / n_cases)
         return torch.tensor(max(margin * float(np.quantile(distances, self.quantile)), self.least_limit))
 
 
 # The tight checks tell tissue from other tissue. The loose ones catch gross changes, and hardly ever a true case.
 _CHECKS = {
     "texture": _Check(Mixture, 0.98, 1.0, least_kept=0.9),
-    "scale": _Check(NearZero, 0.99, 1.1, least_limit=0.4),
+    "scale": _Check(Interval, 0.99, 1.1, least_limit=0.4),
     "activity": _Check(Subspace, 0.99, 1.0),
     "tones": _Check(Mixture, 0.99, 1.3),
     "signature": _Check(Subspace, 0.99, 1.3, least_kept=0.99),
     "ranges": _Check(Ranges, 0.99, 2.0, least_limit=1.0),
+}
+# A few groups that are left out in turn have a long tail of distances, which would make other organs familiar.
+_CROSS_FITTED_CHECKS = _CHECKS | {
+    "texture": _Check(Mixture, 0.9, 1.1, caution=1.0),
+    "activity": _Check(Subspace, 0.9, 1.1, caution=1.0),
 }
 
 
@@ -68,14 +75,18 @@ class Laboratory:
         return cls(regions)
 
     @classmethod
-    def cross_fitted(cls, inputs: Descriptions, groups: np.ndarray) -> Self:
-        """Fit regions, and set their limits on each group's distances from the other groups."""
+    def cross_fitted(cls, inputs: Descriptions, groups: np.ndarray, n_views: int = 1) -> Self:
+        """Fit regions, and set their limits on each group's distances from the other groups.
+
+        An input may have ``n_views`` rows in turn, of which only the first is as it came and counts for the limits.
+        """
         sample = evenly_spaced(len(groups), _MOST_CROSS_FITTED)
         folds = folds_of(groups[sample])
+        splits = [(sample[~fold], sample[fold & (sample % n_views == 0)]) for fold in folds]
         regions = {}
         for name, rows in inputs.items() if len(folds) > 1 else ():
-            check = _CHECKS[name]
-            distances = [check.region.fit(rows[sample[~fold]]).distance(rows[sample[fold]]) for fold in folds]
+            check = _CROSS_FITTED_CHECKS[name]
+            distances = [check.region.fit(rows[rest]).distance(rows[held]) for rest, held in splits]
             limit = check.limit(np.concatenate(distances), len(np.unique(groups)))
             regions[name] = replace(check.region.fit(rows), limit=limit)
         return cls(regions)
@@ -118,9 +129,14 @@ class Laboratories:
                 outputs[chosen] = known.correction.apply(outputs[chosen], features()[chosen])
         return outputs
 
-    def with_new(self, inputs: Descriptions, groups: np.ndarray, correction: Correction) -> "Laboratories":
+    def with_new(
+        self, inputs: Descriptions, groups: np.ndarray, correction: Correction, n_views: int = 1
+    ) -> "Laboratories":
         """Add the laboratory that these inputs come from."""
-        return Laboratories([*self.known, Laboratory(Laboratory.cross_fitted(inputs, groups).regions, correction)])
+        if len(np.unique(groups)) < 2:
+            raise InputError("Adapting needs at least two groups, to learn how much the laboratory's inputs vary.")
+        new = replace(Laboratory.cross_fitted(inputs, groups, n_views), correction=correction)
+        return Laboratories([*self.known, new])
 
     def tensors(self) -> Tensors:
         """Lay everything out under names such as ``0/texture/limit``."""

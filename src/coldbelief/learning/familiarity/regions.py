@@ -63,15 +63,17 @@ class Subspace(Region):
 
 
 @dataclass(frozen=True)
-class NearZero(Region):
-    """The size of a single figure that should be zero, such as the logarithm of a zoom."""
+class Interval(Region):
+    """The distance of a single figure, such as the logarithm of a zoom, from its median."""
+
+    centre: Tensor
 
     @classmethod
     def fit(cls, rows: np.ndarray) -> Self:
-        return cls(torch.ones(()))
+        return cls(torch.ones(()), torch.tensor(np.median(rows)))
 
     def distance(self, rows: np.ndarray) -> np.ndarray:
-        return np.abs(rows[:, 0])
+        return np.abs(rows[:, 0] - float(self.centre))
 
 
 @dataclass(frozen=True)
