@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from common import mnist, race, report, timed
 
-from coldbelief.learning.pretrain import Learner, Rule, update
+from coldbelief.learning.update import Learner, Rule, update
 from coldbelief.models import BinaryRBM
 from coldbelief.samplers import CD
 

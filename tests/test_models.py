@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from reference import all_states, log_weights, random_model
 from scipy.special import logsumexp
 
-from coldbelief.learning.pretrain import Learner, Rule, update
+from coldbelief.learning.update import Learner, Rule, update
 from coldbelief.models import VisibleMachine
 from coldbelief.samplers import Exact
 

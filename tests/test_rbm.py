@@ -9,6 +9,7 @@ import torch
 from reference import agrees, all_states, bars_and_stripes, fits_distribution, log_weights, probabilities, random_model
 from scipy import sparse
 from scipy.special import logsumexp
+from sklearn.base import clone
 from sklearn.exceptions import NotFittedError
 from sklearn.neural_network import BernoulliRBM
 
@@ -228,8 +229,9 @@ def test_a_budget_can_be_rehearsed_and_raised(tmp_path):
 
 def test_the_automatic_rate_yields_to_stuck_chains():
     X = bars_and_stripes(5)
-    automatic = RBM(25, random_state=0).fit(X)
-    assert automatic.score(X) > RBM(25, learning_rate=automatic.learning_rate_, random_state=0).fit(X).score(X) + 0.5
+    automatic = RBM(25, sampler=PCD(jumps=False), random_state=0).fit(X)
+    fixed = clone(automatic).set_params(learning_rate=automatic.learning_rate_).fit(X)
+    assert automatic.score(X) > fixed.score(X) + 0.5
 
 
 def test_ais_finds_a_heavy_mode_that_the_path_from_uniform_bits_misses():

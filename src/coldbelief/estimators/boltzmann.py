@@ -9,9 +9,11 @@ from torch import Tensor
 
 from coldbelief.errors import InputError
 from coldbelief.estimators.constraints import Interval
-from coldbelief.estimators.machine import Machine, map_rows
+from coldbelief.estimators.distribution import map_rows
+from coldbelief.estimators.machine import Machine
 from coldbelief.estimators.scores import RowScores
 from coldbelief.learning.rows import ArrayRows, largest_variance
+from coldbelief.learning.update import USUAL_BATCH, Rate
 from coldbelief.models import Model, VisibleMachine
 
 MAX_COMPLETE = 10_000
@@ -27,7 +29,7 @@ class BoltzmannMachine(Machine):
         numbers may leave columns out. If nodes and edges are a chip's own, `Annealer` needs no embedding.
     threshold : float
         Values above it are 1, so both 0/1 and -1/+1 data work.
-    learning_rate, batch_size, n_iter, sampler, momentum, weight_decay, random_state
+    learning_rate, batch_size, n_iter, sampler, momentum, weight_decay, verbose, random_state
         As for `RBM`.
 
     Attributes
@@ -38,6 +40,8 @@ class BoltzmannMachine(Machine):
     weights_ : ndarray of shape (n_edges,)
     intercept_ : ndarray of shape (n_features,)
         The log weight of bits x is ``intercept_ @ x + weights_ @ x[edges_].prod(axis=1)``.
+    likelihood_curve_, history_
+        As for `RBM`.
     """
 
     _parameter_constraints: ClassVar[dict[str, Any]] = {
@@ -54,11 +58,12 @@ class BoltzmannMachine(Machine):
         *,
         threshold: float = 0.5,
         learning_rate: float | str = "auto",
-        batch_size: int = 128,
+        batch_size: int | str = "auto",
         n_iter: int | str = "auto",
         sampler: Any = None,
         momentum: float = 0.5,
         weight_decay: float = 0.0,
+        verbose: int = 0,
         random_state: Any = None,
     ) -> None:
         self.graph = graph
@@ -69,6 +74,7 @@ class BoltzmannMachine(Machine):
         self.sampler = sampler
         self.momentum = momentum
         self.weight_decay = weight_decay
+        self.verbose = verbose
         self.random_state = random_state
 
     def score_samples(self, X: Any) -> RowScores:
@@ -100,11 +106,11 @@ class BoltzmannMachine(Machine):
         labels = [] if self.graph is None else [tuple(node) if isinstance(node, list) else node for node in self.nodes_]
         return VisibleMachine(weights, biases, np.array(self.edges_.T, order="C"), labels)
 
-    def _rate_for(self, model: Model, sample: Tensor) -> float:
+    def _rate_for(self, model: Model, sample: Tensor, batch_size: int, n_updates: int | None) -> Rate:
         # A pair's curvature grows as the square of the variance that its neighbourhood shares.
         neighbours = np.bincount(self.edges_.ravel()).max(initial=0)
         variance = min(largest_variance(sample), (neighbours + 1) / 4)
-        return 0.5 / max(variance**2, 0.5) * min(1.0, self.batch_size / 128) ** 0.5
+        return Rate(0.5 / max(variance**2, 0.5) * min(1.0, batch_size / USUAL_BATCH) ** 0.5)
 
     def _check_values(self, X: Any) -> None:
         """The threshold makes bits of anything."""

@@ -224,7 +224,7 @@ class DBNClassifier(StackClassifier, DenseStack):
         if not self.rbms_:
             raise InputError("This network was not pre-trained, so it has no generative model to sample.")
         top = self.rbms_[-1]
-        visible = top._draw(top._model(), n_samples)
+        visible = top._draw(top._model(), n_samples, top._landmarks())
         for rbm in reversed(self.rbms_[:-1]):
             visible = rbm._restricted().visible_given(visible, top._random())
         return visible.numpy() * self.scale_ + self.mean_

@@ -28,6 +28,7 @@ from coldbelief.samplers import Annealer
 MAX_UNITS = 65_536
 _WIDE = 100
 _USUAL_UPDATES, _BRIEF_UPDATES = 300, 100
+_USUAL_EPOCHS, _LONG_EPOCHS, _LONG_UPDATES = 5, 20, 3000
 
 
 class DenseStack(Stack):
@@ -94,7 +95,7 @@ class DenseStack(Stack):
         first = GaussianRBM if gaussian or isinstance(X, Bags) or not holds_probabilities(np.asarray(X)) else BinaryRBM
         return [first.blank(*sizes[0]), *(BinaryRBM.blank(*size) for size in sizes[1:])]
 
-    def _pretrain(self, X: np.ndarray, seed: int, folder: Checkpoint, gaussian: bool) -> None:
+    def _pretrain(self, X: np.ndarray, seed: int, folder: Checkpoint, gaussian: bool, thorough: bool = False) -> None:
         shapes = self.layer_shapes(X, gaussian)
         self.mean_, self.scale_ = np.zeros(X.shape[1]), np.ones(X.shape[1])
         if isinstance(shapes[0], GaussianRBM):
@@ -106,18 +107,22 @@ class DenseStack(Stack):
                 visible = "binary" if isinstance(shape, BinaryRBM) else "gaussian"
                 rbm = _layer(shape.n_hidden, visible, sampler, derive_seed(seed, name := f"layer {number}"))
                 per_epoch = None if isinstance(sampler, Annealer) else updates_per_epoch(len(X), rbm.batch_size)
-                n_updates, checkpoint = self._pretraining_updates(per_epoch), folder.within(f"layer-{number}")
-                rbm._fit(rbm._validate(X, reset=True), n_updates, rbm.random_state, checkpoint, name)
+                n_updates = self._pretraining_updates(per_epoch, thorough)
+                checkpoint = folder.within(f"layer-{number}")
+                rbm._fit(rbm._validate(X, reset=True), n_updates, rbm.random_state, checkpoint, name, thorough)
                 self.rbms_.append(rbm)
                 self.pretraining_.append(describe_layer(sampler, rbm._model(), rbm.history_))
 
-    def _pretraining_updates(self, per_epoch: int | None) -> int:
+    def _pretraining_updates(self, per_epoch: int | None, thorough: bool = False) -> int:
         """On a chip, where every update is paid for, the size of an epoch does not count."""
         if not isinstance(self.pretrain_updates, str):
             return self.pretrain_updates
         if per_epoch is None and len(self.mean_) < _WIDE:
             return _BRIEF_UPDATES  # on so few features, more gain no accuracy, and the chip is most of the wait
-        return max(5 * (per_epoch or 0), _USUAL_UPDATES)
+        if per_epoch is None:
+            return _USUAL_UPDATES
+        usual = max(_USUAL_EPOCHS * per_epoch, _USUAL_UPDATES)
+        return max(usual, min(_LONG_EPOCHS * per_epoch, _LONG_UPDATES)) if thorough else usual
 
     def _initialise(self, network: DenseNet, X: np.ndarray, rng: np.random.Generator) -> None:
         network.initialise([rbm._restricted() for rbm in self.rbms_], self._examples(X).rows().survey(), rng)
@@ -151,4 +156,4 @@ class DenseStack(Stack):
 
 
 def _layer(n_hidden: int, visible: str, sampler: Any, seed: int) -> RBM:
-    return RBM(n_hidden, visible=visible, standardise=False, sampler=sampler, random_state=seed)
+    return RBM(n_hidden, batch_size=128, visible=visible, standardise=False, sampler=sampler, random_state=seed)

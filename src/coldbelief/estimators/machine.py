@@ -1,248 +1,235 @@
-"""What the estimators of single Boltzmann machines share: training, sampling and likelihood."""
+"""How the estimators of single Boltzmann machines are trained and saved."""
 
 import json
+import time
 from abc import abstractmethod
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Sequence
 from numbers import Integral, Real
 from pathlib import Path
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import torch
 from scipy import sparse
-from sklearn.utils import check_array, check_random_state
-from sklearn.utils.validation import check_is_fitted, validate_data
 from torch import Tensor
 
-from coldbelief.devices import device_for
 from coldbelief.errors import InputError
-from coldbelief.estimators.base import Estimator
 from coldbelief.estimators.constraints import Interval, StrOptions
-from coldbelief.estimators.scores import RowScores, Score
-from coldbelief.kernels import kernel_device
-from coldbelief.learning.batches import stream, updates_per_epoch
+from coldbelief.estimators.distribution import Distribution
+from coldbelief.learning.batches import evenly_spaced, stream, updates_per_epoch
 from coldbelief.learning.checkpoint import Checkpoint, Tensors, nest, unnest
-from coldbelief.learning.pretrain import Learner, Rule, pretrain
-from coldbelief.learning.rows import CHUNK, NUMBERS, ArrayRows, as_table
+from coldbelief.learning.curve import Callback, Curve, CurvePoint, describe
+from coldbelief.learning.histogram import Histogram, weighted
+from coldbelief.learning.pretrain import pretrain
 from coldbelief.learning.threads import reproducible_threads
+from coldbelief.learning.update import USUAL_BATCH, Learner, Rate, Rule
 from coldbelief.models import Model
-from coldbelief.samplers import Sampler, partition
+from coldbelief.samplers import Annealer, Sampler
 from coldbelief.samplers.annealer import announce
-from coldbelief.samplers.base import MIN_PARTICLES
-from coldbelief.samplers.names import opened, sampler_for, to_json
+from coldbelief.samplers.modes import N_LANDMARKS, join_landmarks, landmarks_of
+from coldbelief.samplers.names import opened, to_json
 
 _AUTO_EPOCHS, _AUTO_UPDATES = 10, 1000
+_SMALLEST_AUTO_BATCH, _ENOUGH_UPDATES = 10, 500
 _FEWEST_ROWS_TO_SCALE = 8
+_UNWATCHED_POINTS = 10
+# Unwatched calls of partial_fit get a point when the updates have grown by this share, or by this many.
+_POINT_GROWTH, _UPDATES_A_POINT = 0.1, 100
+_FEWEST_NEW_LANDMARKS, _ROWS_A_NEW_LANDMARK = 16, 8
 
 
-class Machine(Estimator):
-    """Subclasses keep their parameters as public arrays, which users may read and also replace."""
-
+class Machine(Distribution):
     _parameter_constraints: ClassVar[dict[str, Any]] = {
         "learning_rate": [Interval(Real, 0, None, closed="neither"), StrOptions({"auto"})],
-        "batch_size": [Interval(Integral, 1, None, closed="left")],
+        "batch_size": [Interval(Integral, 1, None, closed="left"), StrOptions({"auto"})],
         "n_iter": [Interval(Integral, 0, None, closed="left"), StrOptions({"auto"})],
         "sampler": [Sampler, str, None],
         "momentum": [Interval(Real, 0, 1, closed="left")],
         "weight_decay": [Interval(Real, 0, None, closed="left")],
+        "verbose": ["verbose"],
         "random_state": ["random_state"],
     }
-    _PARAMETERS: ClassVar[tuple[str, ...]]
     # What the model file holds, as tensors and as JSON.
     _ARRAYS: ClassVar[tuple[str, ...]]
-    _VALUES: ClassVar[tuple[str, ...]] = ("learning_rate_", "n_iter_", "history_", "_state_owner")
+    _VALUES: ClassVar[tuple[str, ...]] = (
+        "learning_rate_", "damped_", "batch_size_", "n_iter_", "history_", "likelihood_curve_", "_state_owner",
+    )  # fmt: skip
 
     learning_rate: Any
-    batch_size: int
+    batch_size: Any
     n_iter: Any
-    sampler: Any
     momentum: float
     weight_decay: float
+    verbose: int
+    likelihood_curve_: list[CurvePoint]
 
     @abstractmethod
     def _start(self, X: Any, rng: np.random.Generator) -> Model:
         """Learn any scaling from the first data, and return a model to train."""
 
     @abstractmethod
-    def _rate_for(self, model: Model, sample: Tensor) -> float: ...
+    def _rate_for(self, model: Model, sample: Tensor, batch_size: int, n_updates: int | None) -> Rate: ...
 
-    @abstractmethod
-    def _model_of(self, parameters: tuple[Tensor, ...]) -> Model: ...
+    def fit(
+        self,
+        X: Any,
+        y: Any = None,
+        sample_weight: Any = None,
+        *,
+        X_val: Any = None,
+        callback: Callback | None = None,
+        checkpoint: str | Path | None = None,
+    ) -> Self:
+        """Train from scratch.
 
-    @abstractmethod
-    def _check_values(self, X: Any) -> None:
-        """Refuse data that the visible units cannot stand for."""
-
-    def _to_units(self, rows: Tensor) -> Tensor:
-        return rows
-
-    def _from_units(self, visible: Tensor) -> np.ndarray:
-        return visible.numpy().astype(bool)
-
-    def _rule(self, decay: bool) -> Rule:
-        rate = self.learning_rate_ if self.learning_rate == "auto" else self.learning_rate
-        return Rule(rate, self.momentum, self.weight_decay, decay=decay, yields=self.learning_rate == "auto")
-
-    def fit(self, X: Any, y: Any = None, *, checkpoint: str | Path | None = None) -> Self:
-        """Train from scratch. With a ``checkpoint`` folder, the same call resumes and ends with the same model."""
+        Parameters
+        ----------
+        sample_weight : array of shape (rows,), optional
+            How many times each row counts.
+        X_val : array of shape (rows, features), optional
+            Held-out rows, whose likelihood is recorded in ``likelihood_curve_`` after every epoch.
+        callback : callable, optional
+            Is given ``likelihood_curve_`` after every epoch. A true result stops the training.
+        checkpoint : folder, optional
+            With it, the same call resumes and ends with the same model.
+        """
         self._check_settings()
         self._forget()
-        X = self._validate(X, reset=True)
-        per_epoch = updates_per_epoch(X.shape[0], self.batch_size)
-        n_epochs = max(_AUTO_EPOCHS, -(-_AUTO_UPDATES // per_epoch)) if self.n_iter == "auto" else self.n_iter
-        arrays = (X.data, X.indices, X.indptr) if sparse.issparse(X) else (X,)
+        X, histogram = weighted(self._validate(X, reset=True), sample_weight)
+        arrays = [X.data, X.indices, X.indptr] if sparse.issparse(X) else [X]
+        arrays += [] if histogram.weights is None else [histogram.weights]
         seed, folder = self._seed_and_checkpoint(checkpoint, *arrays)
-        self._fit(X, n_epochs * per_epoch, seed, folder.within("pre-training"), None)
-        self.n_iter_ = n_epochs
+        with reproducible_threads():
+            table = histogram.sample_of(X)
+            model = self._start(table, stream(seed, "start"))
+            sample = self._rows(table).survey()
+            n_epochs = self._n_epochs(updates_per_epoch(histogram.n_draws, self._given_batch_size))
+            self.batch_size_ = self._batch_size_for(model, sample, histogram.n_draws, n_epochs)
+            per_epoch = updates_per_epoch(histogram.n_draws, self.batch_size_)
+            n_updates = n_epochs * per_epoch
+            self.learning_rate_, self.damped_ = self._rate_for(model, sample, self.batch_size_, n_updates)
+
+            curve = self._curve(sample, X_val, callback, seed)
+            epochs = np.arange(1, n_epochs + 1)
+            if not curve.is_watched and n_epochs > _UNWATCHED_POINTS:
+                epochs = epochs[evenly_spaced(n_epochs, _UNWATCHED_POINTS + 1)[1:]]
+            curve.schedule = (per_epoch * epochs).tolist()
+            learner = self._train(X, histogram, Learner(model), n_updates, seed, folder.within("pre-training"), curve)
+            self._keep(learner, X.dtype, landmarks_of(learner.model, sample, N_LANDMARKS, stream(seed, "landmarks")))
+        self.likelihood_curve_ = curve.points
+        self.n_iter_ = learner.n_updates // per_epoch
+        self._reset_random()
         return self
 
-    def _fit(self, X: Any, n_updates: int, seed: int, checkpoint: Checkpoint, layer: str | None) -> None:
+    def _fit(self, X: Any, n_updates: int, seed: int, checkpoint: Checkpoint, layer: str, thorough: bool) -> None:
+        """Train as one ``layer`` of a stack, which chooses the number of updates and records no curve.
+
+        Only a ``thorough`` run pays for the damping that lets a short run take a higher rate.
+        """
         with reproducible_threads():
             model = self._start(X, stream(seed, "start"))
-            self.learning_rate_ = self._rate_for(model, self._rows(X).survey())
-            self._train(X, Learner(model), self._rule(decay=True), n_updates, seed, checkpoint, layer)
+            sample = self._rows(X).survey()
+            self.batch_size_ = self._given_batch_size
+            length = n_updates if thorough else None
+            self.learning_rate_, self.damped_ = self._rate_for(model, sample, self.batch_size_, length)
+            learner = self._train(X, Histogram(X.shape[0]), Learner(model), n_updates, seed, checkpoint, layer=layer)
+            self._keep(learner, X.dtype, landmarks_of(learner.model, sample, N_LANDMARKS, stream(seed, "landmarks")))
         self._reset_random()
 
-    def partial_fit(self, X: Any, y: Any = None) -> Self:
-        """One pass over ``X`` in batches of ``batch_size``, at a constant rate, going on from earlier calls."""
+    def partial_fit(self, X: Any, y: Any = None, sample_weight: Any = None, *, X_val: Any = None) -> Self:
+        """Make one pass over ``X`` in batches, at a constant rate, going on from earlier calls.
+
+        The call extends ``likelihood_curve_``. Without ``X_val`` or ``verbose``, a long stream of small calls does
+        so only whenever the number of updates has grown by a tenth.
+        """
         self._check_settings()
         first = not self.__sklearn_is_fitted__()
-        X = self._validate(X, reset=first)
+        X, histogram = weighted(self._validate(X, reset=first), sample_weight)
         seed = int(self._random().integers(2**31))
         with reproducible_threads():
-            model = self._start(X, stream(seed, "start")) if first else self._model().to(torch.float32)
-            if not hasattr(self, "learning_rate_"):
-                self.learning_rate_ = self._rate_for(model, self._rows(X).survey())
-            if first and hasattr(self, "scale_") and X.shape[0] < _FEWEST_ROWS_TO_SCALE:
+            table = histogram.sample_of(X)
+            model = self._start(table, stream(seed, "start")) if first else self._model().to(torch.float32)
+            if first and hasattr(self, "scale_") and table.shape[0] < _FEWEST_ROWS_TO_SCALE:
                 self._forget()
                 raise InputError(
                     f"The first call sets each feature's scale, so it needs at least {_FEWEST_ROWS_TO_SCALE} rows. "
                     "Or scale the data yourself, and pass standardise=False."
                 )
+            sample = self._rows(table).survey()
+            self.batch_size_ = self._given_batch_size
+            if not hasattr(self, "learning_rate_"):
+                self.learning_rate_, self.damped_ = self._rate_for(model, sample, self.batch_size_, None)
             learner = Learner(model).restored({} if first else getattr(self, "_training_state", {}))
-            n_updates = updates_per_epoch(X.shape[0], self.batch_size)
-            self._train(X, learner, self._rule(decay=False), n_updates, seed, Checkpoint(), None)
+            n_updates = updates_per_epoch(histogram.n_draws, self.batch_size_)
+
+            curve = self._curve(sample, X_val, None, seed)
+            end = learner.n_updates + n_updates
+            last = curve.points[-1].n_updates if curve.points else 0
+            if curve.is_watched or n_updates >= _UPDATES_A_POINT or end - last >= _POINT_GROWTH * last:
+                curve.schedule = [end]
+            old_landmarks = None if first else self._landmarks()
+            learner = self._train(X, histogram, learner, n_updates, seed, Checkpoint(), curve, decay=False)
+
+            rng = stream(seed, "landmarks")
+            n_new = min(max(len(sample) // _ROWS_A_NEW_LANDMARK, _FEWEST_NEW_LANDMARKS), N_LANDMARKS)
+            landmarks = landmarks_of(learner.model, sample, n_new, rng)
+            if old_landmarks is not None:
+                landmarks = join_landmarks(old_landmarks, landmarks, rng)
+            self._keep(learner, X.dtype, landmarks)
+        self.likelihood_curve_ = curve.points
         return self
 
-    def gibbs(self, v: Any, n_steps: int = 1) -> np.ndarray:
-        """The visible units after ``n_steps`` Gibbs steps from ``v``, of shape (chains, features) or (features,)."""
-        snapshot = self._snapshot()
-        values = v.toarray() if sparse.issparse(v) else np.asarray(v)
-        if values.dtype not in NUMBERS:
-            values = check_array(values, ensure_2d=False).astype(float)
-        if not isinstance(n_steps, Integral) or n_steps < 1:
-            raise InputError(f"n_steps must be a whole number of at least 1, not {n_steps!r}.")
-        if values.ndim not in (1, 2) or values.shape[-1] != self._n_visible or not values.size:
-            raise InputError(f"v has shape {values.shape}, but the model has {self._n_visible} visible units.")
-        if values.dtype.kind == "f" and not np.isfinite(values).all():
-            raise InputError("v contains NaN or infinity.")
-        rows = torch.from_numpy(np.array(values, ndmin=2, order="C"))
-        model = snapshot.on(kernel_device(len(rows) * int(n_steps) * snapshot.model.sweep_work))
-        visible = model.gibbs(self._to_units(rows).to(model.device), int(n_steps), self._random())
-        return self._from_units(visible.cpu()).reshape(values.shape)
-
-    def sample(self, n_samples: int = 1) -> np.ndarray:
-        """Rows drawn from the model: by `Exact` or `Annealer` if that is the sampler, else by a long bridge."""
-        return self._from_units(self._draw(self._model(), n_samples))
-
-    def log_partition(
-        self, method: partition.Method = "auto", *, n_chains: int = 128, n_steps: int | None = None
-    ) -> Score:
-        """log Z, as a float that also has ``exact``, ``error`` and ``method``.
-
-        ``"auto"`` is exact where that takes about a second, and AIS otherwise. ``"exact"`` enumerates up to 36
-        units. ``"ais"`` tends to fall below the truth and ``"reverse_ais"`` above it.
-        """
-        return self._log_partition(method, n_chains, n_steps, None)
-
-    def log_likelihood(
-        self, X: Any, method: partition.Method = "auto", *, n_chains: int = 128, n_steps: int | None = None
-    ) -> RowScores:
-        """The log probability of each row in nats, as an array that also has ``exact``, ``error`` and ``method``.
-
-        Methods are those of `log_partition`, so ``"ais"`` tends to flatter and ``"reverse_ais"`` to understate.
-        """
-        model = self._model().to(torch.float64)
-        X = self._validate(X, reset=False)
-        self._check_values(X)
-        log_z = self._log_partition(
-            method, n_chains, n_steps, self._rows(X).survey() if method == "reverse_ais" else None
-        )
-        free_energy = map_rows(ArrayRows(X, lambda rows: self._to_units(rows.double())), model, type(model).free_energy)
-        return RowScores(-free_energy.numpy() - log_z - self._log_volume, log_z.error, log_z.method)
-
-    def score(self, X: Any, y: Any = None) -> Score:
-        """The mean of `log_likelihood`."""
-        scores = self.log_likelihood(X)
-        return Score(float(scores.mean()), scores.error or 0.0, scores.method)
-
-    def __sklearn_is_fitted__(self) -> bool:
-        return hasattr(self, self._PARAMETERS[0])
-
-    def __sklearn_tags__(self) -> Any:
-        tags = super().__sklearn_tags__()
-        tags.input_tags.sparse = True
-        return tags
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in super().__getstate__().items() if name != "_kept"}
-
     @property
-    def _n_visible(self) -> int:
-        return len(getattr(self, self._PARAMETERS[1]))
+    def _given_batch_size(self) -> int:
+        return USUAL_BATCH if self.batch_size == "auto" else int(self.batch_size)
 
-    @property
-    def _log_volume(self) -> float:
-        """What `_to_units` takes off a row's log density."""
-        return 0.0
+    def _batch_size_for(self, model: Model, sample: Tensor, n_rows: int, n_epochs: int) -> int:
+        """Choose smaller batches if the user's own rate is so low that the run would otherwise end half trained.
 
-    def _validate(self, X: Any, reset: bool) -> Any:
-        X = validate_data(self, as_table(X), accept_sparse="csr", dtype=NUMBERS, reset=reset)
-        if not reset and X.shape[1] != self._n_visible:
-            raise InputError(f"X has {X.shape[1]} features, but the model has {self._n_visible} visible units.")
-        return X
+        That is not done on a chip, where every update is paid for, nor for a table that fits in one batch.
+        """
+        on_chip = self.sampler == "annealer" or isinstance(self.sampler, Annealer)
+        if self.batch_size != "auto" or self.learning_rate == "auto" or on_chip or n_rows <= USUAL_BATCH:
+            return self._given_batch_size
+        usual_rate = self._rate_for(model, sample, USUAL_BATCH, None).value
+        n_updates = _ENOUGH_UPDATES * usual_rate / self.learning_rate
+        return int(np.clip(n_epochs * n_rows / n_updates, _SMALLEST_AUTO_BATCH, USUAL_BATCH))
 
-    def _rows(self, X: Any) -> ArrayRows:
-        return ArrayRows(X, lambda rows: self._to_units(rows).float())
+    def _n_epochs(self, per_epoch: int) -> int:
+        return max(_AUTO_EPOCHS, -(-_AUTO_UPDATES // per_epoch)) if self.n_iter == "auto" else int(self.n_iter)
 
-    def _model(self) -> Model:
-        """A view of the public arrays."""
-        check_is_fitted(self)
-        arrays = [np.asarray(getattr(self, name)) for name in self._PARAMETERS]
-        dtype = np.float32 if arrays[0].dtype == np.float32 else np.float64
-        return self._model_of(tuple(torch.from_numpy(np.require(array, dtype, ["C", "W"])) for array in arrays))
+    def _rule(self, decay: bool) -> Rule:
+        if self.learning_rate != "auto":
+            return Rule(self.learning_rate, self.momentum, self.weight_decay, decay=decay)
+        damped = getattr(self, "damped_", False)
+        return Rule(self.learning_rate_, self.momentum, self.weight_decay, decay=decay, yields=True, damped=damped)
 
-    def _snapshot(self) -> "_Snapshot":
-        """The same model with what has been worked out for it, for as long as the public arrays stay the same."""
-        kept: _Snapshot | None = getattr(self, "_kept", None)
-        if kept is None or not all(
-            map(np.array_equal, kept.arrays, (getattr(self, name) for name in self._PARAMETERS))
-        ):
-            copies = tuple(parameter.clone() for parameter in self._model().parameters)
-            if not all(copy.isfinite().all() for copy in copies):
-                raise InputError("The model's parameters contain NaN or infinity.")
-            self._kept = kept = _Snapshot([copy.numpy() for copy in copies], self._model_of(copies), {}, {})
-        return kept
-
-    def _reset_random(self) -> None:
-        self.random_state_ = check_random_state(self.random_state)
-        self._seed = int(self.random_state_.randint(2**31 - 1))
-        self._generator = stream(self._seed, "draws")
-
-    def _random(self) -> np.random.Generator:
-        if not hasattr(self, "_generator"):
-            self._reset_random()
-        return self._generator
-
-    def _sampler(self, model: Model) -> Sampler:
-        return sampler_for(self.sampler or "pcd", model)
+    def _curve(self, sample: Tensor, X_val: Any, callback: Callback | None, seed: int) -> Curve:
+        """Return the curve so far, with no further point scheduled."""
+        held_out = None
+        if X_val is not None:
+            X_val = self._validate(X_val, reset=False)
+            self._check_values(X_val)
+            held_out = self._rows(X_val)
+        points = list(getattr(self, "likelihood_curve_", []))
+        report = _printer(type(self).__name__) if self.verbose else None
+        return Curve(points, [], sample, held_out, self._log_volume, seed, report, callback)
 
     def _train(
-        self, X: Any, learner: Learner, rule: Rule, n_updates: int, seed: int, checkpoint: Checkpoint, layer: str | None
-    ) -> None:
+        self,
+        X: Any,
+        histogram: Histogram,
+        learner: Learner,
+        n_updates: int,
+        seed: int,
+        checkpoint: Checkpoint,
+        curve: Curve | None = None,
+        *,
+        decay: bool = True,
+        layer: str | None = None,
+    ) -> Learner:
         self._check_values(X)
-        with opened(self.sampler), self._reporting(updates_per_epoch(X.shape[0], self.batch_size)):
+        with opened(self.sampler):
             sampler = self._sampler(learner.model)
             owner = json.dumps(to_json(sampler), default=str)
             if getattr(self, "_state_owner", None) != owner:
@@ -250,49 +237,19 @@ class Machine(Estimator):
             if not learner.n_updates:
                 announce([(sampler, learner.model, n_updates)])
             learner, self.history_ = pretrain(
-                learner, self._rows(X), sampler, rule, n_updates=n_updates, batch_size=self.batch_size, seed=seed,
-                layer=layer or f"the {type(self).__name__} layer", checkpoint=checkpoint,
+                learner, self._rows(X), sampler, self._rule(decay), n_updates=n_updates, batch_size=self.batch_size_,
+                seed=seed, layer=layer or f"the {type(self).__name__} layer", checkpoint=checkpoint,
+                histogram=histogram, curve=curve,
             )  # fmt: skip
         self._state_owner = owner
+        return learner
+
+    def _keep(self, learner: Learner, dtype: np.dtype, landmarks: Tensor) -> None:
+        """Set the public arrays, and keep what later calls go on from."""
         for name, parameter in zip(self._PARAMETERS, learner.model.parameters, strict=True):
-            setattr(self, name, parameter.numpy().astype(np.float32 if X.dtype == np.float32 else np.float64))
-        self._training_state = {
-            name: part for name, part in learner.to_tensors().items() if not name.startswith("model/")
-        }
-
-    def _reporting(self, per_epoch: int) -> AbstractContextManager:
-        return nullcontext()
-
-    def _draw(self, model: Model, n_samples: int) -> Tensor:
-        if not isinstance(n_samples, Integral) or n_samples < 1:
-            raise InputError(f"n_samples must be a whole number of at least 1, not {n_samples!r}.")
-        with reproducible_threads(), opened(self.sampler):
-            sampler = self._sampler(model)
-            if sampler.runs_on_gpu:
-                model = model.to(kernel_device(max(int(n_samples), MIN_PARTICLES) * model.sweep_work))
-            return model.draw_visible(sampler.sample(model, int(n_samples), self._random()), self._random()).cpu()
-
-    def _log_partition(
-        self, method: partition.Method, n_chains: int, n_steps: int | None, data: Tensor | None
-    ) -> Score:
-        self._random()  # also fixes the seed below
-        snapshot, key = self._snapshot(), (method, n_chains, n_steps)
-        if data is None and key in snapshot.log_partitions:
-            return snapshot.log_partitions[key]
-        means = unnest(getattr(self, "_training_state", {}), "means").get("0")
-        with reproducible_threads():
-            found = partition.log_partition(
-                snapshot.model,
-                stream(self._seed, method),
-                method,
-                n_chains=n_chains,
-                n_steps=n_steps,
-                means=means,
-                data=data,
-            )
-        if data is None:
-            snapshot.log_partitions[key] = Score(*found)
-        return Score(*found)
+            setattr(self, name, parameter.numpy().astype(np.float32 if dtype == np.float32 else np.float64))
+        state = {name: part for name, part in learner.to_tensors().items() if not name.startswith("model/")}
+        self._training_state = state | {"landmarks": landmarks}
 
     def _export(self) -> tuple[Tensors, dict[str, Any]]:
         arrays = {name: torch.tensor(np.asarray(value)) for name, value in vars(self).items() if name in self._ARRAYS}
@@ -303,23 +260,16 @@ class Machine(Estimator):
         arrays = {name: tensor.numpy() for name, tensor in unnest(tensors, "fitted").items() if name in self._ARRAYS}
         for name, value in (arrays | {name: fitted[name] for name in self._VALUES if name in fitted}).items():
             setattr(self, name, value)
+        self.likelihood_curve_ = [CurvePoint(*point) for point in fitted.get("likelihood_curve_", [])]
         self._training_state = unnest(tensors, "training")
         self._snapshot()
 
 
-class _Snapshot(NamedTuple):
-    arrays: list[np.ndarray]
-    model: Model
-    log_partitions: dict[tuple[Any, ...], Score]
-    copies: dict[torch.device, Model]
+def _printer(name: str) -> Callable[[Sequence[CurvePoint]], None]:
+    started = time.monotonic()
 
-    def on(self, device: torch.device) -> Model:
-        if device not in self.copies:
-            self.copies[device] = self.model.to(device)
-        return self.copies[device]
+    def report(points: Sequence[CurvePoint]) -> None:
+        seconds = time.monotonic() - started
+        print(f"[{name}] Iteration {len(points)}, {describe(points[-1])}, time = {seconds:.2f}s", flush=True)
 
-
-def map_rows(rows: ArrayRows, model: Model, function: Callable[[Any, Tensor], Tensor]) -> Tensor:
-    """``function(model, chunk)`` for all the rows, on a GPU if that gains."""
-    placed = model.to(device_for(min(len(rows), CHUNK) * model.parameters[0].numel()))
-    return rows.map(lambda chunk: function(placed, chunk.to(placed.device)).cpu())
+    return report

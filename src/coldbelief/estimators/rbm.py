@@ -1,8 +1,5 @@
 """The restricted Boltzmann machine."""
 
-import time
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from numbers import Integral, Real
@@ -10,17 +7,19 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 import torch
+from scipy import sparse
 from sklearn.base import ClassNamePrefixFeaturesOutMixin, TransformerMixin
 from torch import Tensor
 
 from coldbelief.errors import InputError
 from coldbelief.estimators.constraints import Interval, StrOptions
-from coldbelief.estimators.machine import Machine, map_rows
+from coldbelief.estimators.distribution import map_rows
+from coldbelief.estimators.machine import Machine
 from coldbelief.estimators.scores import RowScores
-from coldbelief.learning.pretrain import Rule, suitable_rate
+from coldbelief.learning.prior import Prior
 from coldbelief.learning.rows import ArrayRows, holds_probabilities, mean_and_scale
+from coldbelief.learning.update import USUAL_BATCH, Rate, Rule, suitable_rate
 from coldbelief.models import BinaryRBM, GaussianRBM, Model, RestrictedModel
-from coldbelief.progress import listening
 
 MAX_WEIGHTS = 250_000_000
 
@@ -33,12 +32,16 @@ class RBM(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Machine):
     n_components : int
         Hidden units.
     learning_rate : float or "auto"
-        The step for each unit of mean gradient. ``"auto"`` sets it from the data's largest variance.
-    batch_size : int
+        The step for each unit of mean gradient. ``"auto"`` sets it from the data's largest variance and the
+        length of the run, damps the steps that would overshoot, and lowers it while the chains are stuck.
+    batch_size : int or "auto"
+        ``"auto"`` is 128 rows. ``fit`` takes as few as 10 if ``learning_rate`` is a number that is too low to train
+        the model in ``n_iter`` epochs of such batches.
     n_iter : int or "auto"
         Epochs. ``"auto"`` is 10, or as many more as make 1,000 updates.
     visible : {"auto", "binary", "gaussian"}
-        ``"auto"`` is binary if all of the data lies from 0 to 1, where values are read as probabilities.
+        ``"auto"`` is binary if all of the data lies from 0 to 1, where values are read as probabilities,
+        or if it holds only -1 and +1.
     sampler : Sampler or str, optional
         By default, ``PCD()``.
     momentum : float
@@ -49,6 +52,7 @@ class RBM(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Machine):
     standardise : bool
         For Gaussian units, which have unit variance: scale each feature by the training data's mean and spread.
     verbose : int
+        Print the likelihood after every epoch.
     random_state : int, RandomState or None
 
     Attributes
@@ -58,8 +62,13 @@ class RBM(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Machine):
     visible_ : {"binary", "gaussian"}
     mean_, scale_ : ndarray of shape (n_features,)
         Of standardised Gaussian units. Weights act on ``(X - mean_) / scale_``.
-    learning_rate_ : float
+    spins_ : bool
+        Whether the binary units' data is written as -1 and +1.
+    learning_rate_, damped_, batch_size_
         What ``"auto"`` stands for.
+    likelihood_curve_ : list of CurvePoint
+        The log-likelihood during training: at up to ten epochs, or at every one if ``verbose``, ``X_val`` or
+        ``callback`` is given.
     history_ : dict of lists
         The sampler's diagnostics at each update.
     """
@@ -70,18 +79,17 @@ class RBM(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Machine):
         "visible": [StrOptions({"auto", "binary", "gaussian"})],
         "sparsity": [Interval(Real, 0, 1, closed="neither"), None],
         "standardise": ["boolean"],
-        "verbose": ["verbose"],
     }
     _PARAMETERS = ("components_", "intercept_visible_", "intercept_hidden_")
     _ARRAYS = (*_PARAMETERS, "mean_", "scale_")
-    _VALUES = (*Machine._VALUES, "visible_")
+    _VALUES = (*Machine._VALUES, "visible_", "spins_")
 
     def __init__(
         self,
         n_components: int = 256,
         *,
         learning_rate: float | str = "auto",
-        batch_size: int = 128,
+        batch_size: int | str = "auto",
         n_iter: int | str = "auto",
         visible: str = "auto",
         sampler: Any = None,
@@ -126,6 +134,19 @@ class RBM(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Machine):
         hidden = map_rows(ArrayRows(X, self._to_units), model, RestrictedModel.hidden_means).numpy()
         return hidden.astype(np.float32 if X.dtype == np.float32 else np.float64, copy=False)
 
+    def reconstruct(self, X: Any) -> np.ndarray:
+        """Pass rows up to the hidden units and down again. Return the visible units' means, in the data's units."""
+        model = self._restricted()
+        rows = ArrayRows(self._validate(X, reset=False), self._to_units)
+        means = map_rows(rows, model, lambda placed, visible: placed.visible_means(placed.hidden_means(visible)))
+        offset, scale = self._coding()
+        return (means * scale + offset).numpy()
+
+    def to_torch(self) -> Prior:
+        """Copy the RBM into a PyTorch module with a differentiable free energy, for use as a prior."""
+        model = self._restricted()
+        return Prior(model, *self._coding(), self._sampler(model), self._random().spawn(1)[0])
+
     def score_samples(self, X: Any) -> RowScores:
         """The log pseudo-likelihood of each row in nats: the sum over features of log p(feature | the others).
 
@@ -147,7 +168,7 @@ class RBM(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Machine):
         )
 
     def sample(self, n_samples: int = 1, clamped: Any = None) -> np.ndarray:
-        """Rows drawn from the model: by `Exact` or `Annealer` if that is the sampler, else by a long bridge.
+        """Draw rows from the model: by `Exact` or `Annealer` if that is the sampler, else by annealing to each mode.
 
         ``clamped`` is one row with NaN for the features to draw; the others are held at their values.
         """
@@ -157,13 +178,18 @@ class RBM(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Machine):
         if row.shape != (model.n_visible,) or np.isinf(row).any():
             raise InputError(f"clamped must be one row of {model.n_visible} values, with NaN for those to draw.")
         free, known = np.isnan(row), self._to_units(torch.from_numpy(np.nan_to_num(row))).to(model.dtype)
-        if not self._is_gaussian and not np.isin(row[~free], (0, 1)).all():
-            raise InputError("Binary units can be clamped only to 0 or 1.")
+        off = -1 if self._has_spins else 0
+        if not self._is_gaussian and not np.isin(row[~free], (off, 1)).all():
+            raise InputError(f"Binary units can be clamped only to {off} or 1.")
         visible = known.repeat(n_samples, 1)
         if free.any():
             hidden_bias = model.hidden_bias + model.weights[:, ~free] @ known[~free]
             rest = model.with_parameters((model.weights[:, free], model.visible_bias[free], hidden_bias))
-            visible[:, free] = self._draw(rest, n_samples).to(model.dtype)
+            landmarks = self._landmarks()
+            if landmarks is not None:
+                typical = model.draw_visible(landmarks, self._random())
+                landmarks = rest.states_given(typical[:, free], self._random())
+            visible[:, free] = self._draw(rest, n_samples, landmarks).to(model.dtype)
         drawn = self._from_units(visible)
         drawn[:, ~free] = row[~free]
         return drawn
@@ -173,7 +199,8 @@ class RBM(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Machine):
         """Hidden bits of ``batch_size`` persistent chains; all zero for a sampler that keeps none."""
         n_hidden = len(self.intercept_hidden_)
         chains = getattr(self, "_training_state", {}).get("sampler/chains", torch.zeros(1, n_hidden))
-        return np.resize(chains.numpy()[..., -n_hidden:].astype(self.components_.dtype), (self.batch_size, n_hidden))
+        n_rows = getattr(self, "batch_size_", USUAL_BATCH) if self.batch_size == "auto" else self.batch_size
+        return np.resize(chains.numpy()[..., -n_hidden:].astype(self.components_.dtype), (n_rows, n_hidden))
 
     @property
     def _n_features_out(self) -> int:
@@ -182,6 +209,10 @@ class RBM(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Machine):
     @property
     def _is_gaussian(self) -> bool:
         return getattr(self, "visible_", self.visible) == "gaussian"
+
+    @property
+    def _has_spins(self) -> bool:
+        return getattr(self, "spins_", False)
 
     @property
     def _log_volume(self) -> float:
@@ -198,50 +229,57 @@ class RBM(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Machine):
     def _start(self, X: Any, rng: np.random.Generator) -> Model:
         if self.n_components * X.shape[1] > MAX_WEIGHTS:
             raise InputError(f"{self.n_components} x {X.shape[1]} weights are over the limit of {MAX_WEIGHTS:,}.")
-        self.visible_ = self.visible if self.visible != "auto" else "binary" if holds_probabilities(X) else "gaussian"
+        self.spins_ = self.visible != "gaussian" and _holds_spins(X)
+        self.visible_ = self.visible
+        if self.visible == "auto":
+            self.visible_ = "binary" if self.spins_ or holds_probabilities(X) else "gaussian"
         if self._is_gaussian and self.standardise:
             self.mean_, self.scale_ = (each.numpy() for each in mean_and_scale(ArrayRows(X, Tensor.double)))
         kind = GaussianRBM if self._is_gaussian else BinaryRBM
         return kind.initial(self._rows(X).survey().mean(0), self.n_components, rng)
 
-    def _rate_for(self, model: Model, sample: Tensor) -> float:
-        return suitable_rate(model, sample, self.batch_size)
+    def _rate_for(self, model: Model, sample: Tensor, batch_size: int, n_updates: int | None) -> Rate:
+        return suitable_rate(model, sample, batch_size, n_updates)
 
     def _rule(self, decay: bool) -> Rule:
         return replace(super()._rule(decay), sparsity=self.sparsity)
 
     def _check_values(self, X: Any) -> None:
-        if not self._is_gaussian and not holds_probabilities(X):
+        if not (self._is_gaussian or holds_probabilities(X) or (self._has_spins and _holds_spins(X))):
             raise InputError(
                 f"Binary units need values from 0 to 1, but X runs from {X.min():.6g} to {X.max():.6g}. "
                 'Rescale it, or use visible="gaussian".'
             )
 
+    def _coding(self) -> tuple[Tensor, Tensor]:
+        """Return the offset and the scale of each feature, such that a row is ``units * scale + offset``."""
+        if hasattr(self, "scale_"):
+            return torch.tensor(self.mean_), torch.tensor(self.scale_)
+        ones = torch.ones(self._n_visible)
+        return (-ones, 2 * ones) if self._has_spins else (0 * ones, ones)
+
     def _to_units(self, rows: Tensor) -> Tensor:
-        return (
-            (rows.double() - torch.tensor(self.mean_)) / torch.tensor(self.scale_) if hasattr(self, "scale_") else rows
-        )
+        if hasattr(self, "scale_"):
+            return (rows.double() - torch.tensor(self.mean_)) / torch.tensor(self.scale_)
+        return rows.clamp(min=0) if self._has_spins and rows.is_signed() else rows
 
     def _from_units(self, visible: Tensor) -> np.ndarray:
+        if self._has_spins:
+            return 2 * visible.numpy().astype(np.int8) - 1
         if not self._is_gaussian:
             return super()._from_units(visible)
         return visible.numpy() * self.scale_ + self.mean_ if hasattr(self, "scale_") else visible.numpy()
-
-    @contextmanager
-    def _reporting(self, per_epoch: int) -> Iterator[None]:
-        if not self.verbose:
-            yield
-            return
-        started = time.monotonic()
-
-        def report(task: str, done: int, total: int) -> None:
-            if done and done % per_epoch == 0:
-                print(f"[RBM] Iteration {done // per_epoch}, time = {time.monotonic() - started:.2f}s")
-
-        with listening(report):
-            yield
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
         tags.transformer_tags.preserves_dtype = ["float64", "float32"]
         return tags
+
+
+def _holds_spins(X: Any) -> bool:
+    """Whether the data holds -1, and otherwise only +1."""
+    if X.min() != -1 or X.max() > 1:
+        return False
+    if sparse.issparse(X):
+        return X.nnz == X.shape[0] * X.shape[1] and _holds_spins(X.data)
+    return bool((np.abs(X) == 1).all())

@@ -11,8 +11,9 @@ from torch import Tensor
 from coldbelief.imaging.convnet import ConvLayer, ConvNet
 from coldbelief.learning.batches import derive_seed, stream
 from coldbelief.learning.checkpoint import Checkpoint
-from coldbelief.learning.pretrain import History, Learner, Rule, pretrain
+from coldbelief.learning.pretrain import History, pretrain
 from coldbelief.learning.threads import parallel_map
+from coldbelief.learning.update import Learner, Rule
 from coldbelief.models import GaussianRBM, Model
 from coldbelief.samplers import Sampler
 

@@ -1,7 +1,7 @@
 """What samplers and training need of a Boltzmann machine."""
 
 from abc import ABC, abstractmethod
-from typing import ClassVar, Self
+from typing import Self
 
 import numpy as np
 import torch
@@ -24,7 +24,6 @@ class Model(ABC):
     """
 
     parameters: tuple[Tensor, ...]
-    has_annealing_base: ClassVar[bool] = False
 
     @property
     @abstractmethod
@@ -109,6 +108,13 @@ class Model(ABC):
     def enumeration_work(self) -> int:
         return 2**self.n_core * (self.n_bits - self.n_core or 128)
 
+    def core_of(self, states: Tensor) -> Tensor:
+        return states
+
+    def core_fields(self, states: Tensor) -> Tensor:
+        """Give log odds for the core's bits, from which independent draws land in the same mode as each state."""
+        return self.fields(states)
+
     def core_log_weight(self, core: Tensor) -> Tensor:
         return self.log_weight(core)
 
@@ -141,8 +147,9 @@ class Model(ABC):
         """
 
     def annealing_base(self, states: Tensor) -> Tensor:
-        """The ``base`` that suits a model with these typical states. It is zero unless ``has_annealing_base``."""
-        return self.parameters[0].new_zeros(self.n_bits)
+        """Return the ``base`` that suits a model, or one of its modes, with these typical states."""
+        rates = (states.sum(0) + 0.5) / (len(states) + 1)
+        return rates.logit().to(self.dtype)
 
 
 def bits_of(numbers: Tensor, n_bits: int) -> Tensor:

@@ -1,5 +1,6 @@
 """The RBM with binary units in both layers."""
 
+import math
 from functools import cache, cached_property
 from typing import Any, Self
 
@@ -14,16 +15,25 @@ from coldbelief.models.base import Moments, Number, draw_bits
 from coldbelief.models.ising import Ising
 from coldbelief.models.restricted import RestrictedModel, sum_out
 
+_USUAL_SPREAD, _USUAL_ACTIVITY = 0.01, 0.5
+_MANY_HIDDEN, _FEW_VISIBLE = 64, 256
+_CROWDED_TOTAL_SPREAD, _WIDEST_SPREAD, _CROWDED_ACTIVITY = 13.0, 0.2, 0.12
+
 
 class BinaryRBM(RestrictedModel):
     """Log weight ``a . v + b . h + h . W v``. A state is the visible bits, then the hidden ones."""
 
-    has_annealing_base = True
-
     @classmethod
     def initial(cls, visible_mean: Tensor, n_hidden: int, rng: np.random.Generator) -> Self:
-        weights = torch.from_numpy(rng.normal(0, 0.01, (n_hidden, len(visible_mean)))).to(visible_mean.dtype)
-        return cls(weights, visible_mean.logit(1e-3) - weights.sum(0) / 2, -weights @ visible_mean)
+        n_visible = len(visible_mean)
+        spread, activity = _USUAL_SPREAD, _USUAL_ACTIVITY
+        if n_hidden > _MANY_HIDDEN and n_visible <= _FEW_VISIBLE:
+            # Many units that start alike and half on stay almost linear in few inputs, and make poor features.
+            spread, activity = min(_CROWDED_TOTAL_SPREAD / n_visible, _WIDEST_SPREAD), _CROWDED_ACTIVITY
+        weights = torch.from_numpy(rng.normal(0, spread, (n_hidden, n_visible))).to(visible_mean.dtype)
+        visible_bias = visible_mean.logit(1e-3) - activity * weights.sum(0)
+        hidden_bias = math.log(activity / (1 - activity)) - weights @ visible_mean
+        return cls(weights, visible_bias, hidden_bias)
 
     @property
     def n_bits(self) -> int:
@@ -99,6 +109,16 @@ class BinaryRBM(RestrictedModel):
         # A GPU needs far more states to be kept busy, as far as the tables of the other layer's fields allow.
         return 12 if self.device.type == "cpu" else min(16, 24 - (self.n_bits - self.n_core).bit_length())
 
+    def core_of(self, states: Tensor) -> Tensor:
+        visible, hidden = self._layers(states)
+        return visible if self.n_core == self.n_visible else hidden
+
+    def core_fields(self, states: Tensor) -> Tensor:
+        visible = self._layers(states)[0]
+        if self.n_core == self.n_visible:
+            return self.visible_fields(self.hidden_means(visible))
+        return self.hidden_fields(visible)
+
     def core_log_weight(self, core: Tensor) -> Tensor:
         if self.n_core == self.n_visible:
             return -self.free_energy(core)
@@ -142,8 +162,8 @@ class BinaryRBM(RestrictedModel):
 
     def annealing_base(self, states: Tensor) -> Tensor:
         # From uniform bits, the path to a model of images crosses a phase transition that chains cannot follow.
-        rates = (self._layers(states)[0].sum(0) + 0.5) / (len(states) + 1)
-        return torch.cat([rates.logit(), rates.new_zeros(self.n_hidden)]).to(self.dtype)
+        visible_base = super().annealing_base(self._layers(states)[0])
+        return torch.cat([visible_base, visible_base.new_zeros(self.n_hidden)])
 
     def _layers(self, states: Tensor) -> tuple[Tensor, Tensor]:
         return states[:, : self.n_visible], states[:, self.n_visible :]

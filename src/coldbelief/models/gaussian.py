@@ -63,6 +63,9 @@ class GaussianRBM(RestrictedModel, PairwiseModel):
     def states_given(self, visible: Tensor, rng: np.random.Generator) -> Tensor:
         return draw_bits(self.hidden_means(visible), rng)
 
+    def core_fields(self, states: Tensor) -> Tensor:
+        return self.hidden_fields(self.visible_means(states))
+
     def moments(self, states: Tensor, weights: Tensor | None = None) -> Moments:
         # The derivative in a is v - a, but both phases leave the a out, and it cancels.
         return self.hidden_moments(states, weights)

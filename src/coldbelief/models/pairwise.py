@@ -81,7 +81,12 @@ class PairwiseModel(Model):
         self, states: Tensor, betas: np.ndarray, base: Tensor, rng: np.random.Generator
     ) -> tuple[Tensor, Tensor]:
         log_weights = states.new_zeros(len(states), dtype=torch.float64)
+        biases, first, second, weights = self.edges
+        kernel_class = kernels_on(self.device, "pairwise").PairwiseKernel
         for beta, following in pairwise(betas.tolist()):
-            states = self.sweep(states, beta, 1, rng)
-            log_weights.add_(self.log_weight(states), alpha=following - beta)
+            tempered = torch.lerp(base, biases, beta), first, second, beta * weights
+            kernel = kernel_class(*map(native, tempered))
+            states = torch.as_tensor(kernel.sweep(native(states), 1.0, 1, rng))
+            gains = self.log_weight(states) - states.to(self.dtype) @ base
+            log_weights.add_(gains, alpha=following - beta)
         return states, log_weights

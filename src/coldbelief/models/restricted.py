@@ -72,6 +72,27 @@ class RestrictedModel(Model):
         pairs = torch.addmm(pairs, *outer, alpha=-1)
         return pairs, visible - hidden_mean @ pairs, hidden - pairs @ visible_mean
 
+    def damp(self, gradient: Moments, means: Moments, rows: Tensor, most_curvature: float) -> Moments:
+        """Shorten the gradient in the directions whose curvature is over ``most_curvature``, and keep the others.
+
+        The curvature is the Fisher information F of some visible ``rows``, in the centred parameters. The result is
+        ``(1 + F / most_curvature)^-1 gradient``, which Woodbury's identity gives from a matrix of rows by rows.
+        """
+        visible = rows.to(self.dtype)
+        hidden = self.hidden_means(visible)
+        pair_step, visible_step, hidden_step = self.centre(gradient, means)
+        gains = (torch.addmm(hidden_step, visible, pair_step.T) * hidden).sum(1) + visible @ visible_step
+
+        centred_visible, centred_hidden = visible - means[0], hidden - means[1]
+        overlaps = (centred_visible @ centred_visible.T + 1) * (centred_hidden @ centred_hidden.T + 1)
+        overlaps -= overlaps.mean(0)
+        overlaps -= overlaps.mean(1, keepdim=True)
+        overlaps.diagonal().add_(len(rows) * most_curvature)
+        # This form of the solver does not wait for a GPU to say whether it succeeded.
+        weights = torch.linalg.solve_ex(overlaps, gains - gains.mean())[0]
+        excess = self._pair_moments(visible, hidden, weights)
+        return tuple(whole - part for whole, part in zip(gradient, excess, strict=True))
+
     @staticmethod
     def _pair_moments(visible: Tensor, hidden: Tensor, weights: Tensor | None) -> Moments:
         weights = row_weights(visible, weights)

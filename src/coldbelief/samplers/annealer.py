@@ -138,7 +138,7 @@ class Annealer(Sampler):
         following = {"drive": torch.tensor(draw.next_drive, dtype=torch.float64), "update": torch.tensor(update + 1)}
         return Estimate(draw.particles.moments(model), following, draw.diagnostics)
 
-    def sample(self, model: Model, n_samples: int, rng: np.random.Generator) -> Tensor:
+    def sample(self, model: Model, n_samples: int, rng: np.random.Generator, landmarks: Tensor | None = None) -> Tensor:
         drive, problem, is_raw = self._first_drive, model.ising(), self.correction == "none"
         sizes = [n_samples] if is_raw else [self.n_samples] * _WARM_UP_READS + [max(n_samples, self.n_samples)]
         self.device.announce(sum(self.device.seconds_to_read(problem, size) for size in sizes))
@@ -152,7 +152,7 @@ class Annealer(Sampler):
     def training_seconds(self, model: Model, n_updates: int) -> float:
         """The chip time that this many updates will take, calibration included."""
         strengths, factors = self._choices
-        n_calibrations = sum(tuning.calibrates_at(2**power) for power in range((n_updates - 1).bit_length()))
+        n_calibrations = sum(tuning.calibrates_at(2**power) for power in range(int(n_updates - 1).bit_length()))
         n_trials = len(strengths) * len(factors)
         n_reads = n_updates + (n_calibrations * n_trials if n_trials > 1 else 0)
         return n_reads * self.device.seconds_to_read(model.ising(), self.n_samples)

@@ -13,12 +13,12 @@ from torch import Tensor
 from coldbelief.errors import InputError
 from coldbelief.models import Model, Moments
 from coldbelief.models.base import Number
-from coldbelief.samplers.bridge import LONG_LADDER, Particles, bridge_from_noise
+from coldbelief.samplers import masses
+from coldbelief.samplers.bridge import Particles
 
 State = dict[str, Tensor]
 """What a sampler carries from one update to the next. It is empty at first, and is checkpointed."""
 
-MIN_PARTICLES = 1024
 _SEPARATING_SWEEPS = 20
 
 
@@ -44,10 +44,12 @@ class Sampler(BaseEstimator, ABC):
     def estimate(self, model: Model, batch: Tensor, state: State, rng: np.random.Generator) -> Estimate:
         """The model's moments for one update. ``batch`` is that update's data, of shape (rows, visible)."""
 
-    def sample(self, model: Model, n_samples: int, rng: np.random.Generator) -> Tensor:
-        """States of the model, drawn without data or history. By default, through a long bridge."""
-        particles = bridge_from_noise(model, 1, max(n_samples, MIN_PARTICLES), LONG_LADDER, rng)
-        return unweighted(model, particles, n_samples, rng)
+    def sample(self, model: Model, n_samples: int, rng: np.random.Generator, landmarks: Tensor | None = None) -> Tensor:
+        """Draw states of the model. By default, each mode is found, annealed into and weighed.
+
+        ``landmarks`` are states in the modes of the data, which tell the search where to look.
+        """
+        return masses.draw(model, n_samples, landmarks, rng)
 
     def prepare(self, model: Model) -> None:
         """Raise `TooLargeError` if this model is beyond the sampler. Called before any training."""

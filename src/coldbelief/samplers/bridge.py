@@ -12,10 +12,6 @@ from coldbelief.kernels import kernels_on
 from coldbelief.models import Model, Moments
 from coldbelief.models.base import Number, as_number
 
-LONG_LADDER = 1000
-_FEWEST_STRIDES = 100
-# Of the log weights that one stride adds. It costs about 1% of the effective sample size.
-_GENTLE_SPREAD = 0.1
 _RESAMPLE_BELOW = 0.5
 
 
@@ -48,25 +44,20 @@ def bridge(
 ) -> Particles:
     """Carry populations that are Boltzmann at ``beta`` to ``end``, on an even ladder.
 
-    Each step reweights, resamples any population whose effective size has halved, and sweeps once. Reweighting
-    costs more than sweeping, so a long ladder takes several steps as one wherever the weights would hardly change.
+    Each step reweights, resamples any population whose effective size has halved, and sweeps once.
     """
     n_populations, size, _ = states.shape
     states = states.flatten(0, 1)
     log_weights = states.new_zeros((n_populations, size), dtype=torch.float64)
-    rise, done, lowest = (end - beta) / n_steps, 0, log_weights.new_ones(())
-    longest_stride = n_steps // _FEWEST_STRIDES if states.is_cpu and n_steps >= LONG_LADDER else 1
-    while done < n_steps:
-        gains, stride = model.log_weight(states).view(n_populations, size), min(longest_stride, n_steps - done)
-        if stride > 1:
-            stride = int(np.clip(_GENTLE_SPREAD / (abs(rise) * float(gains.std(correction=0)) + 1e-12), 1, stride))
-        parents, share = _reweigh(log_weights, gains, stride * rise, rng)
+    rise, lowest = (end - beta) / n_steps, log_weights.new_ones(())
+    for step in range(1, n_steps + 1):
+        gains = model.log_weight(states).view(n_populations, size)
+        parents, share = _reweigh(log_weights, gains, rise, rng)
         # Kept in a list, these small tensors would pin every step's large ones in the allocator's heap.
         torch.minimum(lowest, share.min(), out=lowest)
         if parents is not None:
             states = states.index_select(0, parents.flatten())
-        done += stride
-        states = model.sweep(states, beta + done * rise, stride, rng)
+        states = model.sweep(states, beta + step * rise, 1, rng)
     return Particles(states.reshape(n_populations, size, -1), log_weights, as_number(lowest))
 
 

@@ -1,6 +1,5 @@
-"""The log partition function: exact by enumeration, or bounded from both sides by annealed importance sampling."""
+"""The log partition function: exact by enumeration, or estimated by annealed importance sampling."""
 
-import math
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -10,24 +9,22 @@ from torch import Tensor
 from coldbelief.errors import InputError, TooLargeError
 from coldbelief.kernels import kernel_device
 from coldbelief.models import Model
-from coldbelief.models.base import draw_bits
-from coldbelief.models.restricted import sum_out
-from coldbelief.progress import track
+from coldbelief.samplers.ais import Regions, anneal_from, log_of_mean
 from coldbelief.samplers.exact import exact_log_partition
+from coldbelief.samplers.jumps import Proposal, scouts
+from coldbelief.samplers.masses import weigh
 
 Method = Literal["auto", "exact", "ais", "reverse_ais"]
 
 MAX_EXACT_UNITS = 36
-_QUICK_TERMS = 2**32
-_FIRST_STEPS, _MOST_STEPS = 1000, 64_000
-_PILOT_CHAINS, _PILOT_STEPS = 64, 500
-# A start inside one mode has a tight bound but misses the other modes, so it must win by this many nats.
-_CLEARLY_MORE = 5.0
-_WANTED_ERROR = 0.1
+_QUICK_TERMS, _INSTANT_TERMS = 2**32, 2**26
+_ROUGH_CHAINS, _ROUGH_STEPS = 32, 400
+_ROUGH_PROPOSALS, _ROUGH_SCOUTS, _ROUGH_SWEEPS = 1024, 32, 3
+_GOOD_PROPOSALS_ERROR = 0.05
 
 
 class LogPartition(NamedTuple):
-    """In nats. ``error`` is one standard error, and does not cover a mode that every chain missed."""
+    """A value of log Z in nats, with one standard ``error``."""
 
     value: float
     error: float
@@ -41,12 +38,9 @@ def log_partition(
     *,
     n_chains: int = 128,
     n_steps: int | None = None,
-    means: Tensor | None = None,
-    data: Tensor | None = None,
+    landmarks: Tensor | None = None,
 ) -> LogPartition:
-    """The visible units' ``means`` offer one more start for annealing, and reverse chains start from rows of ``data``.
-
-    Without data, they start from the end of a forward run.
+    """Find log Z. ``landmarks`` are states in the modes of the data, which tell AIS where to look.
 
     AIS tends to fall below log Z, and reverse AIS above it. Unless ``n_steps`` is given, runs grow until the
     error is 0.1 nat or they reach 64,000 steps.
@@ -58,46 +52,30 @@ def log_partition(
     if method == "exact" or (method == "auto" and model.enumeration_work <= _QUICK_TERMS):
         return LogPartition(_enumerate(model), 0.0, "exact")
 
-    model = model.to(kernel_device(n_chains * model.sweep_work))
-    means, data = (None if rows is None else rows.to(model.device) for rows in (means, data))
-    base, reverse = _best_base(model, means, rng), method == "reverse_ais"
-    steps = n_steps or _FIRST_STEPS
-    while True:
-        starts = None
-        if reverse:
-            starts = (
-                _anneal(model, base, None, n_chains, steps, rng)[0] if data is None else model.states_given(data, rng)
-            )
-        _, log_weights = _anneal(model, base, starts, n_chains, steps, rng)
-        ratio, error = _mean_of_logs(log_weights) if reverse else _log_of_mean(log_weights)
-        if n_steps or error <= _WANTED_ERROR or steps >= _MOST_STEPS:
-            value = float(sum_out(base[None].double())) + (-ratio if reverse else ratio)
-            return LogPartition(value, error, "reverse_ais" if reverse else "ais")
-        steps *= 4
+    regions = Regions(model.to(kernel_device(n_chains * model.sweep_work)), landmarks, rng)
+    if method == "reverse_ais":
+        return LogPartition(*weigh(regions, regions.reverse, n_chains, n_steps), "reverse_ais")
+    return LogPartition(*weigh(regions, regions.forward, n_chains, n_steps), "ais")
 
 
-def _best_base(model: Model, means: Tensor | None, rng: np.random.Generator) -> Tensor:
-    """Of several starts for annealing, the one from which a short run finds the most mass.
+def rough_log_partition(model: Model, rows: Tensor, rng: np.random.Generator) -> LogPartition:
+    """Find log Z for the cost of about ten updates, given some visible ``rows`` of the data.
 
-    A path that misses the heaviest mode can be wrong by a hundred nats and show no sign of it. But AIS is all but
-    never too high, so the highest estimate marks the best start.
+    Importance sampling around the rows suits sharp modes, and a short annealing run suits broad ones. Each falls
+    short where it does not suit, so the higher estimate is the better.
     """
-    uniform = model.parameters[0].new_zeros(model.n_bits)
-    if not model.has_annealing_base:
-        return uniform
-    corners = [uniform.new_full((_PILOT_CHAINS, model.n_bits), value, dtype=torch.uint8) for value in (0, 1)]
-    typical = [_anneal(model, uniform, None, _PILOT_CHAINS, _PILOT_STEPS, rng)[0]]
-    typical += [model.sweep(corner, 1.0, _PILOT_STEPS, rng) for corner in corners]
-    if means is not None:
-        typical.insert(0, model.states_given(means.expand(1024, -1), rng))
-    bases = [model.annealing_base(states) for states in typical]
-    # The mean log weight is a lower bound too, and one lucky chain cannot raise it.
-    bounds = [
-        float(sum_out(base[None].double()) + _anneal(model, base, None, _PILOT_CHAINS, _PILOT_STEPS, rng)[1].mean())
-        for base in bases
-    ]
-    bounds[0] += _CLEARLY_MORE
-    return bases[int(np.argmax(bounds))]
+    if model.enumeration_work <= _INSTANT_TERMS:
+        return LogPartition(exact_log_partition(model), 0.0, "exact")
+    states = model.states_given(rows, rng)
+    anchors = torch.cat([model.sweep(states, 1.0, _ROUGH_SWEEPS, rng), scouts(model, _ROUGH_SCOUTS, rng)])
+    proposal = Proposal(model, anchors)
+    log_weights = proposal.log_importance(proposal.draw(_ROUGH_PROPOSALS, rng))
+    sampled = LogPartition(*log_of_mean(log_weights.cpu().double(), _ROUGH_PROPOSALS), "importance sampling")
+    if sampled.error < _GOOD_PROPOSALS_ERROR:
+        return sampled
+    _, log_weights = anneal_from(model, model.annealing_base(states), _ROUGH_CHAINS, _ROUGH_STEPS, rng)
+    annealed = LogPartition(*log_of_mean(log_weights.cpu(), _ROUGH_CHAINS), "ais")
+    return max(sampled, annealed, key=lambda estimate: estimate.value)
 
 
 def _enumerate(model: Model) -> float:
@@ -106,31 +84,3 @@ def _enumerate(model: Model) -> float:
             f"Exact log Z would enumerate {model.n_core} units; the largest that fits is {MAX_EXACT_UNITS}."
         )
     return exact_log_partition(model)
-
-
-def _anneal(
-    model: Model, base: Tensor, starts: Tensor | None, n_chains: int, n_steps: int, rng: np.random.Generator
-) -> tuple[Tensor, Tensor]:
-    """Forward from the base, or backward from ``starts``."""
-    betas = np.linspace(0, 1, n_steps + 1)
-    if starts is None:
-        states = draw_bits(base.sigmoid().expand(n_chains, -1), rng)
-    else:
-        states, betas = starts[np.resize(rng.permutation(len(starts)), n_chains)], betas[::-1].copy()
-    log_weights = base.new_zeros(n_chains, dtype=torch.float64)
-    # In stretches, so that a long run shows progress and can be interrupted.
-    stretches = range(0, n_steps, _FIRST_STEPS)
-    for first in track("Annealed importance sampling", stretches, len(stretches)):
-        states, gained = model.anneal(states, betas[first : first + _FIRST_STEPS + 1], base, rng)
-        log_weights += gained
-    return states, log_weights
-
-
-def _log_of_mean(log_weights: Tensor) -> tuple[float, float]:
-    weights = log_weights.softmax(0) * len(log_weights)
-    return float(log_weights.logsumexp(0)) - math.log(len(weights)), float(weights.std()) / math.sqrt(len(weights))
-
-
-def _mean_of_logs(log_weights: Tensor) -> tuple[float, float]:
-    """Each reverse chain bounds its own row's likelihood (Burda et al., 2015), so logarithms are averaged."""
-    return float(log_weights.mean()), float(log_weights.std()) / math.sqrt(len(log_weights))

@@ -3,17 +3,25 @@
 from dataclasses import dataclass
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from coldbelief.models import Model
-from coldbelief.models.base import Number
+from coldbelief.models.base import Number, as_number
 from coldbelief.samplers.base import Estimate, Sampler, State
 from coldbelief.samplers.bridge import bridge_from_noise
+from coldbelief.samplers.jumps import jump, scouts
 
 _STARTING_STEPS = 20
 _SWEEP_BUDGET = 520_000
 # Any faster, and a model with sharp modes runs away from chains that hardly move.
 _STUCK_RATE = 0.25
+_N_SCOUTS, _MOST_DATA_ANCHORS = 32, 256
+_TRIAL_CHANCE = 0.03
+# Jumps go on for as long as they remove this much of the memory that sweeps leave.
+_WORTH_JUMPING = 0.03
+# Reading a result makes a GPU's queue run dry, so there the worth of jumps is seldom reviewed.
+_GPU_REVIEW_CHANCE = 0.1
 
 
 @dataclass(eq=False, repr=False)
@@ -21,25 +29,52 @@ class PCD(Sampler):
     """``n_chains`` chains that go on from one update to the next, by ``k`` Gibbs sweeps each time.
 
     By default ``k`` is from 5 to 100: the smaller the model, the more sweeps cost next to nothing.
+
+    With ``jumps``, one update in about thirty also offers the chains jumps to the modes of the batch, and to modes that
+    random states fall into. While sweeps mix poorly and jumps are accepted, every update does. The diagnostics are
+    the share of chains that ``jumped``, and their ``memory`` of the last update, from 0 to 1.
     """
 
     runs_on_gpu = True
 
     k: int | None = None
     n_chains: int = 128
+    jumps: bool = True
 
     def prepare(self, model: Model) -> None:
         self._require_counts(n_chains=1, **({} if self.k is None else {"k": 1}))
 
-    def estimate(self, model: Model, batch: Tensor, state: State, rng: np.random.Generator) -> Estimate:
+    def estimate(self, model: Model, batch: Tensor | None, state: State, rng: np.random.Generator) -> Estimate:
         if "chains" in state:
-            chains = state["chains"]
+            before = state["chains"]
         else:
-            chains = bridge_from_noise(model, 1, self.n_chains, _STARTING_STEPS, rng).resample(self.n_chains, rng)
-        moved = model.sweep(chains, 1.0, self.k or min(max(_SWEEP_BUDGET // model.n_bits**2, 5), 100), rng)
-        memory = _memory(chains, moved)
+            before = bridge_from_noise(model, 1, self.n_chains, _STARTING_STEPS, rng).resample(self.n_chains, rng)
+        n_sweeps = self.k or min(max(_SWEEP_BUDGET // model.n_bits**2, 5), 100)
+        keeps_jumping = "jumping" in state
+        if self.jumps and (keeps_jumping or rng.random() < _TRIAL_CHANCE):
+            landed, jumped = jump(model, before, _anchors(model, batch, rng), rng)
+            jumped_share = as_number(jumped.float().mean())
+            chains = model.sweep(landed, 1.0, n_sweeps, rng)
+            if chains.is_cpu or rng.random() < _GPU_REVIEW_CHANCE:
+                keeps_jumping = bool(jumped_share * _memory(landed, chains) > _WORTH_JUMPING)
+        else:
+            jumped_share = 0.0 if before.is_cpu else before.new_zeros((), dtype=torch.float32)
+            chains = model.sweep(before, 1.0, n_sweeps, rng)
+
+        # The key alone is the flag, so that looking at it never waits for a GPU.
+        following = {"chains": chains, "jumping": chains.new_ones(())} if keeps_jumping else {"chains": chains}
+        memory = _memory(before, chains)
         floored = memory.clamp(min=1e-3) if isinstance(memory, Tensor) else max(memory, 1e-3)
-        return Estimate(model.moments(moved), {"chains": moved}, {"memory": memory}, _STUCK_RATE / floored**0.5)
+        diagnostics = {"jumped": jumped_share, "memory": memory}
+        return Estimate(model.moments(chains), following, diagnostics, _STUCK_RATE / floored**0.5)
+
+
+def _anchors(model: Model, batch: Tensor | None, rng: np.random.Generator) -> Tensor:
+    """Return states in the modes of the data, and in any others that scouts find."""
+    found = scouts(model, _N_SCOUTS, rng)
+    if batch is None:
+        return found
+    return torch.cat([found, model.states_given(batch[:_MOST_DATA_ANCHORS], rng)])
 
 
 def _memory(before: Tensor, after: Tensor) -> Number:

@@ -14,8 +14,9 @@ from coldbelief.learning.batches import derive_seed, stream
 from coldbelief.learning.checkpoint import Checkpoint
 from coldbelief.learning.dense import DenseNet
 from coldbelief.learning.finetune import HeavyBall, Schedule, Shard, finetune
-from coldbelief.learning.pretrain import Learner, Rule, pretrain
+from coldbelief.learning.pretrain import pretrain
 from coldbelief.learning.threads import reproducible_threads
+from coldbelief.learning.update import Learner, Rule
 from coldbelief.models import BinaryRBM, RestrictedModel
 from coldbelief.samplers import CD, Annealer, Exact, Sampler
 
