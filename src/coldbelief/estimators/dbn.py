@@ -1,7 +1,8 @@
 """The deep belief network that classifies rows of numbers, or bags of them."""
 
+import copy
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import replace
 from functools import partial
 from itertools import pairwise
 from numbers import Integral, Real
@@ -12,25 +13,25 @@ import numpy as np
 import torch
 from scipy.special import softmax
 from sklearn.utils.validation import check_is_fitted, validate_data
-from torch import Tensor, nn
-from torch.nn import functional
+from torch import Tensor
 
 from coldbelief.errors import InputError
 from coldbelief.estimators.constraints import Interval, StrOptions
 from coldbelief.estimators.dense_stack import DenseStack
 from coldbelief.estimators.protocols import ROWS_AT_ONCE, PlainFeatures
 from coldbelief.estimators.stack import StackClassifier, known_labels
-from coldbelief.learning.bags import Bags, Examples, sample_of
-from coldbelief.learning.batches import stream, updates_per_epoch
-from coldbelief.learning.calibration import calibrate, calibrated_loss
-from coldbelief.learning.checkpoint import Tensors, nest, unnest
+from coldbelief.learning.bags import Bags, sample_of
+from coldbelief.learning.batches import derive_seed, stream, updates_per_epoch
+from coldbelief.learning.calibration import calibrate
+from coldbelief.learning.checkpoint import Checkpoint, Tensors, nest, unnest
+from coldbelief.learning.classify import LabelTask, SelfTrainingTask, bearable_dropout
 from coldbelief.learning.dense import ACTIVATIONS, DenseNet
 from coldbelief.learning.familiarity.correction import Correction
 from coldbelief.learning.familiarity.tables import judge_rows
-from coldbelief.learning.finetune import Schedule, Shard, finetune
-from coldbelief.learning.linear import fit_logistic, linear_logits
+from coldbelief.learning.finetune import Schedule, finetune
+from coldbelief.learning.linear import fit_logistic, linear_logits, regress
 from coldbelief.learning.pooling import PoolingRule
-from coldbelief.learning.rows import NUMBERS, as_table
+from coldbelief.learning.rows import NUMBERS, as_table, holds_probabilities
 from coldbelief.learning.threads import reproducible_threads
 from coldbelief.models import Model
 from coldbelief.needs import Needs
@@ -41,7 +42,13 @@ _ROWS_A_BAG = 32
 _ENOUGH_ROWS_A_FEATURE = 10
 _SMOOTHING = 0.1  # of the labels, when rows are too few
 # Of the network and the logistic regression, before calibration.
-_DEFAULT_BLEND = np.array([0.5, 0.7])
+_DEFAULT_BLEND, _NETWORK_FIRST_BLEND = np.array([0.5, 0.7]), np.array([1.0, 0.1])
+_HEAD_FREEDOM = 3.0
+_GENTLE_RATE = 0.25
+_SELF_TRAINING_UPDATES_AN_EPOCH = 20
+# With fewer, no feature can be spared by dropout.
+_FEWEST_FEATURES_TO_DROP = 16
+_MANY_PIXELS = 100
 
 
 class DBNClassifier(StackClassifier, DenseStack):
@@ -51,6 +58,10 @@ class DBNClassifier(StackClassifier, DenseStack):
     In place of rows it takes `Bags` of tiles, which are always standardised, and pools each bag by attention.
     With under ten rows a feature, a logistic regression is blended in as far as validation rows favour it.
 
+    Labels are *scarce* when ``fit`` is given more unlabelled rows than labelled ones. Pre-training is then longer,
+    and self-training follows fine-tuning. If there are also fewer labels than features, the network keeps what its
+    RBMs learned: its head is fitted first, and the layers under it are fine-tuned gently.
+
     Parameters
     ----------
     hidden_layer_sizes : tuple of int
@@ -58,12 +69,16 @@ class DBNClassifier(StackClassifier, DenseStack):
         For pre-training; by default ``PCD()``. ``"auto"`` is the simulated annealer for layers that fit it, and
         ``"none"`` starts from random weights.
     pretrain_updates : int or "auto"
-        For each layer. ``"auto"`` is five epochs but at least 300 updates; on a chip, 300, or 100 for under
-        100 features.
-    activation : {"silu", "logistic"}
-        Of the hidden units in fine-tuning. Logistic ones are the RBMs' own; smooth rectified ones learn better.
+        For each layer. ``"auto"`` is five epochs but at least 300 updates, and with scarce labels 20 epochs
+        if that is no more than 3,000 updates. On a chip it is 300, or 100 for under 100 features.
+    activation : {"auto", "silu", "logistic"}
+        Of the hidden units in fine-tuning. Logistic ones keep just what the RBMs learned, and smooth rectified ones
+        learn better. ``"auto"`` is logistic if labels are scarce and fewer than the features.
+    self_training : bool
+        Whether, with scarce labels, the network also learns from its own guesses about the unlabelled rows.
+        It needs 16 features, and its result is dropped if it is clearly worse on the validation rows.
     max_epochs : int
-        Of fine-tuning. An epoch counts at least ten updates.
+        Of fine-tuning. An epoch counts at least ten updates. Self-training makes 20 updates for each.
     batch_size, learning_rate, weight_decay
         Of fine-tuning, by AdamW. The ``"auto"`` rate is lower for wider layers. A bag counts as 32 rows of a batch.
     dropout : float or "auto"
@@ -76,6 +91,8 @@ class DBNClassifier(StackClassifier, DenseStack):
     ----------
     classes_ : ndarray
     background_ : label or None
+    activation_ : {"silu", "logistic"}
+    self_trained_ : bool
     rbms_ : list of RBM
         The stack as it was pre-trained, which `sample` draws from. Its input is ``(X - mean_) / scale_``.
     mean_, scale_ : ndarray of shape (n_features,)
@@ -87,9 +104,11 @@ class DBNClassifier(StackClassifier, DenseStack):
         **StackClassifier._parameter_constraints,
         **DenseStack._parameter_constraints,
         "pretrain_updates": [Interval(Integral, 1, None, closed="left"), StrOptions({"auto"})],
-        "activation": [StrOptions(set(ACTIVATIONS))],
+        "activation": [StrOptions({"auto", *ACTIVATIONS})],
+        "self_training": ["boolean"],
         "dropout": [Interval(Real, 0, 1, closed="left"), StrOptions({"auto"})],
     }
+    _LATER_SETTINGS = (*DenseStack._LATER_SETTINGS, "self_training")
 
     def __init__(
         self,
@@ -97,7 +116,8 @@ class DBNClassifier(StackClassifier, DenseStack):
         *,
         sampler: Any = None,
         pretrain_updates: int | str = "auto",
-        activation: str = "silu",
+        activation: str = "auto",
+        self_training: bool = True,
         max_epochs: int = 50,
         batch_size: int = 256,
         learning_rate: float | str = "auto",
@@ -110,6 +130,7 @@ class DBNClassifier(StackClassifier, DenseStack):
         self.sampler = sampler
         self.pretrain_updates = pretrain_updates
         self.activation = activation
+        self.self_training = self_training
         self.max_epochs = max_epochs
         self.batch_size = batch_size
         self.learning_rate = learning_rate
@@ -155,6 +176,10 @@ class DBNClassifier(StackClassifier, DenseStack):
         self._fit_ranges(X, groups)
         given = X, labels, groups
         few = not isinstance(X, Bags) and len(X) < _ENOUGH_ROWS_A_FEATURE * X.shape[1]
+        scarce = len(unlabelled) > len(X) and not isinstance(X, Bags)
+        keeps_features = scarce and len(X) < X.shape[1]
+        usual_activation = "logistic" if keeps_features else "silu"
+        self.activation_ = usual_activation if self.activation == "auto" else self.activation
         if X_val is None:
             kept, out = self._hold_out(labels, groups, seed)
             X, labels, groups, held, held_labels = X[kept], labels[kept], groups[kept], X[out], labels[out]
@@ -162,17 +187,22 @@ class DBNClassifier(StackClassifier, DenseStack):
         with reproducible_threads():
             sample = sample_of(X)
             everything = np.concatenate([sample, sample_of(unlabelled)]) if len(unlabelled) else sample
-            self._pretrain(everything, seed, folder, gaussian=isinstance(X, Bags))
+            self._pretrain(everything, seed, folder, gaussian=isinstance(X, Bags), thorough=scarce)
             self.network_ = self._network()
             self._initialise(self.network_, sample, stream(seed, "start"))
-            task = _LabelTask(
+            task = LabelTask(
                 self._examples(X), labels, self._examples(held), held_labels, self._dropout(), _SMOOTHING * few
             )
-            self.validation_losses_ = finetune(
-                self.network_, task, self._schedule(X), seed, self._later_checkpoint(folder)
-            )
+            self._finetune(task, keeps_features, seed, folder)
+            self.self_trained_ = False
+            if self.self_training and scarce and X.shape[1] >= _FEWEST_FEATURES_TO_DROP:
+                self.self_trained_ = self._self_train(task, unlabelled, seed, folder)
             self.linear_ = self._fit_linear(X, labels, groups, seed) if few else None
-            blend = calibrate(self._scores(held), held_labels, _DEFAULT_BLEND if few else np.ones(1))
+            learned_from_unlabelled = self.self_trained_ or (keeps_features and bool(self.rbms_))
+            # On measurements or a few pixels, the regression is worth its usual weight even then.
+            leads = learned_from_unlabelled and X.shape[1] >= _MANY_PIXELS and holds_probabilities(sample)
+            usual_blend = _NETWORK_FIRST_BLEND if leads else _DEFAULT_BLEND
+            blend = calibrate(self._scores(held), held_labels, usual_blend if few else np.ones(1))
             if few and len(given[1]) > len(labels):
                 # Rows are scarce, and the held-out ones have done their work.
                 self.linear_ = self._fit_linear(*given, seed)
@@ -239,7 +269,31 @@ class DBNClassifier(StackClassifier, DenseStack):
         return None if self.background_ is None else self.classes_.tolist().index(self.background_)
 
     def _network(self) -> DenseNet:
-        return DenseNet(self._sizes(len(self.classes_)), self.activation, self._reference)
+        return DenseNet(self._sizes(len(self.classes_)), self.activation_, self._reference)
+
+    def _finetune(self, task: LabelTask, keeps_features: bool, seed: int, folder: Checkpoint) -> None:
+        schedule = self._schedule(task.examples.X)
+        if keeps_features:
+            # The head is fitted first, since a random head's gradients would undo the pre-training.
+            features = task.examples.outputs(self.network_.features, torch.float32)
+            self.network_.set_head(regress(features, task.labels, _HEAD_FREEDOM))
+            schedule = replace(schedule, learning_rate=_GENTLE_RATE * schedule.learning_rate)
+        self.validation_losses_ = finetune(self.network_, task, schedule, seed, self._later_checkpoint(folder))
+
+    def _self_train(self, task: LabelTask, unlabelled: np.ndarray | Bags, seed: int, folder: Checkpoint) -> bool:
+        """Go on from the fine-tuned network with the unlabelled rows, and return whether the result was kept."""
+        examples = self._examples(unlabelled)
+        dropout = bearable_dropout(self.network_, examples.rows().survey(), stream(seed, "dropout"))
+        labelled = replace(task, dropout=[dropout, *task.dropout[1:]], smoothing=0.0)
+        guessing = SelfTrainingTask(labelled, examples, self.network_)
+        schedule = replace(self._schedule(unlabelled), n_updates=_SELF_TRAINING_UPDATES_AN_EPOCH * self.max_epochs)
+        student = copy.deepcopy(self.network_)
+        checkpoint = self._later_checkpoint(folder, "self-training")
+        finetune(student, guessing, schedule, derive_seed(seed, "self-training"), checkpoint)
+        if task.is_clearly_worse(student, self.network_):
+            return False
+        self.network_ = student
+        return True
 
     def _fit_linear(self, X: np.ndarray, labels: np.ndarray, groups: np.ndarray, seed: int) -> Tensor:
         weights = fit_logistic(self._examples(X).rows()[:], labels, groups, seed)
@@ -288,35 +342,15 @@ class DBNClassifier(StackClassifier, DenseStack):
         tensors, fitted = self._export_stack()
         tensors |= nest(network=self.network_.state_dict())
         tensors |= {} if self.linear_ is None else {"linear": self.linear_}
-        return tensors, fitted | self._export_shared() | {"background": self.background_}
+        own = {"background": self.background_, "activation": self.activation_, "self_trained": self.self_trained_}
+        return tensors, fitted | self._export_shared() | own
 
     def _restore(self, tensors: Tensors, fitted: dict[str, Any]) -> None:
         self._restore_shared(fitted)
         self._restore_stack(tensors, fitted)
         self.background_, self.threshold_ = fitted["background"], None
+        self.activation_ = fitted.get("activation", self.activation)
+        self.self_trained_ = fitted.get("self_trained", False)
         self.linear_ = tensors.get("linear")
         self.network_ = self._network()
         self.network_.load_state_dict(unnest(tensors, "network"))
-
-
-@dataclass
-class _LabelTask:
-    examples: Examples
-    labels: np.ndarray
-    held: Examples
-    held_labels: np.ndarray
-    dropout: list[float]
-    smoothing: float
-
-    def __post_init__(self) -> None:
-        self.n_rows = len(self.labels)
-
-    def loss(self, network: nn.Module, shard: Shard) -> Tensor:
-        logits = self.examples.batch(lambda rows: network(rows, self.dropout, shard.rng), shard.rows, shard.rng)
-        labels = torch.from_numpy(self.labels[shard.rows]).to(logits.device)
-        return functional.cross_entropy(logits, labels, label_smoothing=self.smoothing)
-
-    def validation_loss(self, network: nn.Module) -> float | None:
-        if not len(self.held):
-            return None
-        return calibrated_loss(self.held.outputs(network, torch.float32), self.held_labels)
