@@ -17,7 +17,7 @@ from bs4 import BeautifulSoup
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from coldbelief import RBM, load
+from coldbelief import RBM, DBNClassifier, load
 from coldbelief.data.archives import Archive
 from coldbelief.data.images import read_image
 from coldbelief.data.tables import reading
@@ -182,3 +182,14 @@ with workers(2):
         assert command.stdout.readline().startswith(b"working")
         command.kill()
         command.communicate(timeout=60)  # returns when no process holds the pipe any more
+
+
+def test_a_damaged_checkpoint_is_made_again(rng, tmp_path):
+    X, y = rng.normal(size=(60, 5)), np.arange(60) % 2
+    model = DBNClassifier((4,), pretrain_updates=3, max_epochs=1, random_state=0)
+    expected = model.fit(X, y, checkpoint=tmp_path).predict_proba(X)
+    paths = list(tmp_path.rglob("*.safetensors"))
+    assert len(paths) > 1
+    for path in paths:
+        path.write_bytes(path.read_bytes()[:-8] + bytes(8))
+    np.testing.assert_array_equal(model.fit(X, y, checkpoint=tmp_path).predict_proba(X), expected)

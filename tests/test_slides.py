@@ -11,7 +11,7 @@ from PIL import Image
 from sklearn.metrics import roc_auc_score
 from slide_files import BENIGN, GLASS, MPP, TILE, TUMOUR, layout, mosaic, tile_of, write_slide
 
-from coldbelief import ConvDBNClassifier, DBNClassifier, load
+from coldbelief import ConvDBNClassifier, DBNClassifier, DBNSurvival, TileDBN, load
 from coldbelief.data.pyramids import read_header
 from coldbelief.data.slides import Slide
 from coldbelief.errors import InputError
@@ -129,6 +129,17 @@ def test_survival_from_slides_counts_each_patient_once(cli, cohort, tmp_path):
     assert json.loads((tmp_path / "again/metrics.json").read_text())["test"] == metrics["test"]
     slide = cohort[0].with_name("p0-0.tif")
     assert "covariates" in cli("predict", tmp_path / "run", slide, "--out", tmp_path / "out.csv", status=2)
+
+
+def test_survival_from_slides_ranks_every_large_tumour_above_the_typical_benign_patient(rng, tmp_path):
+    has_tumour = np.arange(28) % 2
+    slides = [
+        Slide(write_slide(tmp_path / f"{n}.tif", mosaic(layout(12 * k, rng), rng))) for n, k in enumerate(has_tumour)
+    ]
+    head = DBNSurvival(sampler="cd", pretrain_updates=10, max_epochs=6)
+    model = TileDBN(head, n_filters=(8, 12), sampler="cd", pretrain_updates=10, image_size=TILE, random_state=0)
+    risk = model.fit(slides[:20], np.c_[900 - 800 * has_tumour + np.arange(28), np.ones(28)][:20]).predict(slides)
+    assert risk[1::2].min() > np.median(risk[::2])
 
 
 def test_every_input_is_counted_and_a_missing_scale_is_asked_for(cli, slide_run, tmp_path, rng):

@@ -59,10 +59,12 @@ def _away_from_glass(green: Tensor) -> Tensor:
     def highest(cells: Tensor, side: int) -> Tensor:
         return functional.max_pool2d(cells, side, 1, side // 2)
 
-    extremes = highest(functional.max_pool2d(torch.cat([green, -green]), _CELL, ceil_mode=True), 3)
+    # The edge is repeated outwards, so that even a sliver of glass there is wide enough to be found.
+    padded = functional.pad(green, [2 * _CELL] * 4, "replicate")
+    extremes = highest(functional.max_pool2d(torch.cat([padded, -padded]), _CELL, ceil_mode=True), 3)
     brightest, darkest = extremes[:1], -extremes[1:]
     is_glass = (brightest - darkest < _FLAT) & (darkest > DARKEST_GLASS / 255)
-    weights = 1.001 - highest(is_glass.float(), 7)
+    weights = 1.001 - highest(is_glass.float(), 7)[:, 2:-2, 2:-2]
     return functional.interpolate(weights[None], green.shape[1:])[0]
 
 

@@ -97,7 +97,9 @@ class Familiarity:
         def survey_views(title: str, zooms: Sequence[float | None]) -> Arrays:
             def survey_view(view: int) -> Arrays:
                 pixels, rng = images[view * len(images) // len(zooms)], stream(seed, title, view)
-                return survey([as_if_elsewhere(pixels, self.stained, rng, zooms[view])], self.stained)
+                changed = as_if_elsewhere(pixels, self.stained, rng, zooms[view])
+                colours = {} if self.stained else {"colours": describe_colours(changed, stained=False)[None]}
+                return {"texture": describe_texture(changed, self.stained)[None], **colours}
 
             return joined(track(title, parallel_map(survey_view, range(len(zooms))), len(zooms)))
 
@@ -108,7 +110,10 @@ class Familiarity:
         zoom_weights[-1] -= (_with_constant(held["texture"]) @ zoom_weights).median()
         fitted = replace(self, colours=self._colours_of(images, held), zoom_weights=zoom_weights)
         views = survey_views("Learning what is familiar", [None] * n_views) | {"features": features}
-        laboratory = Laboratory.validated(fitted.descriptions(views), fitted.descriptions(held), n_held_cases)
+        training, held_out = fitted.descriptions(views), fitted.descriptions(held)
+        if "scale" in held_out:
+            training["scale"] = held_out["scale"]  # for the same reason, the usual scale is that of unchanged images
+        laboratory = Laboratory.validated(training, held_out, n_held_cases)
         return replace(fitted, laboratories=Laboratories([laboratory]))
 
     def with_new(self, found: Arrays, groups: np.ndarray, correction: Correction, n_views: int = 1) -> Self:

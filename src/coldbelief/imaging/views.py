@@ -69,7 +69,7 @@ def as_if_elsewhere(
     elif change < _RESTAINED + _RECOLOURED:
         floats = recolour(floats, rng)
     if rng.random() < _PARTLY_GLASS:
-        floats = with_glass(floats, rng.uniform(0.05, 0.75), rng)
+        floats = with_glass(floats, rng.uniform(0.1, 0.87) ** 2, rng)
     return _saved_again(floats, rng) if rng.random() < _SAVED_AGAIN else floats
 
 

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from coldbelief.errors import ForeignCheckpointError, InputError
 from coldbelief.files import write_atomically
+from coldbelief.progress import log
 
 SECONDS_BETWEEN_SAVES = 10.0
 _CHECKSUM = "checksum"
@@ -37,14 +38,20 @@ class Checkpoint:
         return type(self)(self.path and self.path / f"{name}.safetensors", self.fingerprint)
 
     def load(self) -> Tensors | None:
+        """Return what was saved, or None if that is missing or damaged, so that the work is done again."""
         if self.path is None or not self.path.exists():
             return None
-        with read_tensors(self.path, "checkpoint") as (tensors, metadata):
-            if metadata["fingerprint"] != self.fingerprint:
-                raise ForeignCheckpointError(
-                    f"{self.path} is from a run with other data or settings. Remove its folder, or use another."
-                )
-            return tensors
+        try:
+            with read_tensors(self.path, "checkpoint") as (tensors, metadata):
+                fingerprint = metadata["fingerprint"]
+        except InputError:
+            log.warning("%s is damaged, so its work is done again.", self.path)
+            return None
+        if fingerprint != self.fingerprint:
+            raise ForeignCheckpointError(
+                f"{self.path} is from a run with other data or settings. Remove its folder, or use another."
+            )
+        return tensors
 
     @property
     def due(self) -> bool:

@@ -19,7 +19,7 @@ N_TELLING = 8
 _COLD, _HOT, _UNKNOWN = np.array([0, 114, 178]), np.array([255, 200, 0]), np.array([128, 128, 128])
 # The share of a tile's colour that comes from the map. The tissue's own light and shade stay whole beneath it.
 _TINT = 0.85
-_HATCH_STEP = 12
+_HATCHES_ACROSS = 90
 _PANEL_INCHES, _DOTS_AN_INCH = 7.0, 160
 
 
@@ -43,8 +43,8 @@ def _figure(heat: Heat, overlay: np.ndarray) -> Figure:
     height, width = overlay[shown].shape[:2]
     across, down = _PANEL_INCHES * np.array([width, height]) / max(width, height)
     is_wide = width > 1.4 * height
-    size = (across + 0.5, 2 * down + 2) if is_wide else (max(2 * across + 0.5, 6), down + 1.6)
-    figure = Figure(size, dpi=_DOTS_AN_INCH)
+    size = (across + 0.5, 2 * down + 2) if is_wide else (max(2 * across + 0.5, 6), down + 1.9)
+    figure = Figure(size, dpi=_DOTS_AN_INCH, layout="compressed")
     panels = figure.subplots(*((2, 1) if is_wide else (1, 2)))
     for axes, pixels, title in zip(
         panels, (heat.picture, overlay), ("Tissue", "Model, for research only"), strict=True
@@ -95,7 +95,8 @@ def _overlay(heat: Heat) -> np.ndarray:
             counted[top:bottom, left:right] += 1
             total[top:bottom, left:right] += value
     values = (total / counted.clip(1))[:, :, None]
-    is_hatch = np.add.outer(*map(np.arange, counted.shape)) % _HATCH_STEP < 2
+    step = max(max(counted.shape) // _HATCHES_ACROSS, 6)
+    is_hatch = np.add.outer(*map(np.arange, counted.shape)) % step < step / 6
     greys = np.where(is_hatch, np.float32(70), np.float32(225))[:, :, None]
     colours = np.where(counted[:, :, None] > 0, _colour(values).astype(np.float32), greys)
     # Green shows the stains best.

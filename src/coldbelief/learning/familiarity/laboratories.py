@@ -41,8 +41,8 @@ class _Check(NamedTuple):
 
 # The tight checks tell tissue from other tissue. The loose ones catch gross changes, and hardly ever a true case.
 _CHECKS = {
-    "texture": _Check(Mixture, 0.98, 1.0, least_kept=0.9),
-    "scale": _Check(Interval, 0.99, 1.1, least_limit=0.4),
+    "texture": _Check(Mixture, 0.982, 1.0, least_kept=0.9),
+    "scale": _Check(Interval, 0.99, 1.0, least_limit=0.37),
     "activity": _Check(Subspace, 0.99, 1.0),
     "tones": _Check(Mixture, 0.99, 1.3),
     "signature": _Check(Subspace, 0.99, 1.3, least_kept=0.99),
