@@ -27,6 +27,8 @@ from coldbelief.tissue import Content, content_of
 _MOST_VIEWS, _VIEWS_AN_IMAGE, _COLOUR_IMAGES = 7200, 8, 384
 # In the logarithm of the field of view: the range that the estimate of scale learns from, and what it calls another.
 _WIDEST_ZOOM, _OTHER_SCALE = 0.8, 0.3
+# An image whose colours are foreign is likelier to be from elsewhere, so its texture must be that much nearer.
+_FOREIGN_TOLERANCE = 0.95
 
 
 class Cause(IntFlag):
@@ -78,7 +80,7 @@ class Familiarity:
 
     Of an encoder's features, the first ``n_embedding`` are its usual embedding. They are not judged, since the layers
     beneath tell tissues apart better. ``zoom_weights`` estimate an image's field of view from its texture.
-    ``colours`` is the region of the training images' colours, which only explains a refusal.
+    ``colours`` is the region of the training images' colours.
     """
 
     stained: bool
@@ -131,8 +133,11 @@ class Familiarity:
 
     def judge(self, found: Arrays) -> tuple[np.ndarray, np.ndarray]:
         """Return the number of each image's laboratory, and its `Cause`."""
-        laboratory, is_familiar = self.laboratories.place(self.descriptions(found))
-        causes = np.where(is_familiar, 0, self._likely_causes(found))
+        has_home_colours = self.colours.contains(found["colours"]) if self.colours else np.array(True)
+        tolerances = {"texture": np.where(has_home_colours, 1.0, _FOREIGN_TOLERANCE)}
+        laboratory, is_familiar = self.laboratories.place(self.descriptions(found), tolerances)
+        of_colour = np.where(has_home_colours, 0, Cause.STAIN if self.stained else Cause.GREY_LEVELS)
+        causes = np.where(is_familiar, 0, self._cause_in_structure(found) | of_colour)
         causes[found["content"] == Content.UNSTAINED] = Cause.STAIN
         causes[found["content"] == Content.BLANK] = Cause.BLANK
         return laboratory, causes.astype(np.uint8)
@@ -151,12 +156,9 @@ class Familiarity:
             zoom_weights=tensors.get("zoom_weights"),
         )
 
-    def _likely_causes(self, found: Arrays) -> np.ndarray | Cause:
-        if self.colours is None or self.zoom_weights is None:
-            return Cause.TEXTURE
-        causes = np.where(np.abs(self._log_zooms(found)) > _OTHER_SCALE, Cause.SCALE, Cause.TEXTURE)
-        of_colour = Cause.STAIN if self.stained else Cause.GREY_LEVELS
-        return np.where(self.colours.contains(found["colours"]), causes, causes | of_colour)
+    def _cause_in_structure(self, found: Arrays) -> np.ndarray:
+        has_other_scale = self.zoom_weights is not None and np.abs(self._log_zooms(found)) > _OTHER_SCALE
+        return np.where(has_other_scale, Cause.SCALE, Cause.TEXTURE)
 
     def _log_zooms(self, found: Arrays) -> np.ndarray:
         """Estimate the logarithm of each image's field of view, against that of the training images."""

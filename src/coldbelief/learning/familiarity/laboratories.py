@@ -91,8 +91,8 @@ class Laboratory:
             regions[name] = replace(check.region.fit(rows), limit=limit)
         return cls(regions)
 
-    def contains(self, inputs: Descriptions) -> np.ndarray:
-        inside = [region.contains(inputs[name]) for name, region in self.regions.items()]
+    def contains(self, inputs: Descriptions, tolerances: Descriptions) -> np.ndarray:
+        inside = [region.contains(inputs[name], tolerances.get(name, 1.0)) for name, region in self.regions.items()]
         return np.all([np.ones(_count(inputs), bool), *inside], axis=0)
 
     def log_density(self, inputs: Descriptions) -> np.ndarray:
@@ -113,9 +113,13 @@ class Laboratories:
 
     known: Sequence[Laboratory] = (Laboratory({}),)
 
-    def place(self, inputs: Descriptions) -> Placement:
-        """Give each input to the likeliest of the laboratories that contain it, or of all if none does."""
-        inside = np.array([laboratory.contains(inputs) for laboratory in self.known])
+    def place(self, inputs: Descriptions, tolerances: Descriptions | None = None) -> Placement:
+        """Give each input to the likeliest of the laboratories that contain it, or of all if none does.
+
+        Any ``tolerances`` scale the first laboratory's limits, with a factor for each input.
+        """
+        first, *others = self.known
+        inside = np.array([first.contains(inputs, tolerances or {}), *(each.contains(inputs, {}) for each in others)])
         if len(self.known) == 1:
             return Placement(np.zeros(_count(inputs), int), inside[0])
         densities = np.array([laboratory.log_density(inputs) for laboratory in self.known])

@@ -30,8 +30,8 @@ class Region(ABC):
     @abstractmethod
     def distance(self, rows: np.ndarray) -> np.ndarray: ...
 
-    def contains(self, rows: np.ndarray) -> np.ndarray:
-        return self.distance(rows) <= float(self.limit)
+    def contains(self, rows: np.ndarray, tolerance: np.ndarray | float = 1.0) -> np.ndarray:
+        return self.distance(rows) <= tolerance * float(self.limit)
 
     def log_density(self, rows: np.ndarray) -> np.ndarray | None:
         """Return figures that compare between regions of one kind, or None if the kind has no such figures."""
