@@ -93,6 +93,12 @@ def test_a_patients_own_measurement_is_no_identifier(read, rng):
     assert "volume" in read(table).inputs
 
 
+def test_large_counts_and_the_column_that_a_table_is_sorted_by_are_measurements(read, rng):
+    platelets, years = 1000 * rng.normal(260, 45, 500).round(), np.sort(rng.normal(65, 8, 500).round())
+    table = noise(rng, np.arange(500) % 2).assign(platelets=platelets.astype(int), years=years.astype(int))
+    assert {"platelets", "years"} <= set(read(table).inputs)
+
+
 def test_an_indicator_of_one_class_in_three_is_refused(read, rng):
     labels = np.arange(30) % 3
     with pytest.raises(InputError, match="'tumour' gives the label away"):

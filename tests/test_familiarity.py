@@ -171,6 +171,22 @@ def test_rows_out_of_range_are_declined_by_name_until_the_model_is_adapted(rng, 
     np.testing.assert_allclose(adapted.predict_proba(rows), model.predict_proba(rows))
 
 
+def test_an_outlier_in_training_does_not_hide_wrong_units(rng):
+    rows, labels = feature_table(rng, 40)
+    rows.iloc[0, 0] = 1e5
+    model = DBNClassifier((8,), sampler="none", max_epochs=1, random_state=0).fit(rows, labels)
+    for unit in (1000, 0.001, 0):
+        assert set(model.assess(feature_table(rng, 50, unit)[0])[1]) == {"unfamiliar"}
+
+
+def test_a_row_that_two_laboratories_read_differently_is_declined(rng):
+    model = DBNClassifier((8,), sampler="none", max_epochs=10, random_state=0).fit(*feature_table(rng, 200))
+    # Here the first class looks as the second does at home.
+    adapted = model.adapt(*feature_table(rng, 80, np.exp(0.6)))
+    rows, labels = feature_table(rng, 400)
+    assert np.mean((adapted.assess(rows)[1] == "ok") & (adapted.predict(rows) != labels)) < 0.05
+
+
 def test_a_survival_model_declines_an_age_in_days_and_adapts_to_a_higher_hazard(cli, rng, tmp_path):
     def cohort(n_rows, age_unit, hazard):
         rows, is_large = feature_table(rng, n_rows)

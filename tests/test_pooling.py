@@ -46,6 +46,17 @@ def test_a_small_tumour_counts_and_stray_tiles_do_not(parts, expected):
     assert pooled(parts) == expected
 
 
+def test_doubt_between_two_diseases_does_not_clear_a_patient():
+    assert pooled([[0.99, 0.01, 0], [0, 0.01, 0.99], *[CLEAR] * 3], levels=np.full(3, 4.0)) != "benign"
+
+
+def test_benign_and_normal_together_are_the_background():
+    classes = np.array(["benign", "carcinoma", "normal"])
+    rule = PoolingRule.of(classes, background_class(classes.tolist()), None, lambda rows: classes[rows.argmax(axis=1)])
+    parts = np.eye(3)[[0] * 30 + [2] * 60 + [1] * 5]
+    assert [rule.pool(parts[:n], np.full(n, "", object))[0].argmax() for n in (90, 95)] == [2, 1]
+
+
 def test_without_a_background_a_case_is_its_mean():
     assert pooled([CLEAR] * 97 + [SQUAMOUS] * 3, background=None) == "benign"
 
@@ -74,7 +85,7 @@ def test_tissue_without_a_diagnosis_never_supports_benign():
 
 
 @given(st.integers(1, 400), st.integers(0, 2**32 - 1), st.floats(0, 5))
-def test_pooled_probabilities_ignore_order_and_never_fall_with_more_tumour(n_parts, seed, level):
+def test_pooled_probabilities_ignore_order_and_more_tumour_never_clears_a_case(n_parts, seed, level):
     rng = np.random.default_rng(seed)
     parts, reasons = softmax(rng.normal([0, 4, 0], 2, (n_parts, 3)), axis=1), np.full(n_parts, "", object)
     rule = PoolingRule.of(CLASSES, "benign", np.full(3, level), call)
@@ -82,7 +93,7 @@ def test_pooled_probabilities_ignore_order_and_never_fall_with_more_tumour(n_par
     assert probabilities.sum() == pytest.approx(1)
     assert rule.pool(rng.permutation(parts), reasons)[0] == pytest.approx(probabilities)
     parts[rng.integers(n_parts)] = [1 - 1e-9, 1e-12, 1e-9]
-    assert rule.pool(parts, reasons)[0][1] <= probabilities[1] + 1e-9
+    assert rule.clears(probabilities) or not rule.clears(rule.pool(parts, reasons)[0])
 
 
 @pytest.mark.parametrize(
@@ -105,6 +116,7 @@ def test_only_a_whole_name_means_nothing_found(classes, background, positive):
 def test_a_background_can_be_named_or_removed():
     assert background_class(["benign", "stroma", "tumour"], asked="Stroma") == "stroma"
     assert background_class(["benign", "tumour"], "tumour", asked=None) is None
+    assert background_class(["benign", "tumour"], positive="benign") == "benign"
     assert positive_class(["carcinoma", "stroma"], background="stroma") == "carcinoma"
     with pytest.raises(InputError, match="--background"):
         background_class(["benign", "tumour"], asked="stroma")

@@ -5,6 +5,8 @@ import unicodedata
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from coldbelief.errors import InputError
 
 # Whole names only, in lower case and with single spaces between their words.
@@ -53,11 +55,18 @@ def positive_class(classes: Sequence[Any], asked: Any = None, background: Any = 
 def background_class(classes: Sequence[Any], positive: Any = None, asked: Any = "auto") -> Any:
     """Return the class that means that nothing was found, or None if there is none.
 
-    Unless one is ``asked`` for, it is the other of two beside a given ``positive`` class, or the only one so named.
+    Unless one is ``asked`` for, it is the first that is so named, or else the other of two beside a ``positive`` one.
     """
     if asked != "auto":
         return None if asked is None else class_named(classes, asked, "--background")
-    if positive is not None:
-        return next(name for name in classes if name != positive_class(classes, positive))
     named = [name for name in classes if means_nothing_found(name, len(classes))]
-    return named[0] if len(named) == 1 else None
+    if 0 < len(named) < len(classes):
+        return named[0]
+    return None if positive is None else next(name for name in classes if name != positive_class(classes, positive))
+
+
+def backgrounds_among(classes: Sequence[Any], background: Any) -> np.ndarray:
+    """Mark the background, and any classes whose names mean what its does, as normal does beside benign."""
+    is_named = np.array([means_nothing_found(name, len(classes)) for name in classes])
+    is_background = np.array([name == background for name in classes])
+    return is_named if is_named[is_background].any() and not is_named.all() else is_background

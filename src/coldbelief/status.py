@@ -10,6 +10,7 @@ NO_TISSUE = "no_tissue"
 UNREADABLE = "unreadable"
 
 NOTHING_TO_READ = "No tissue was found."
+DISPUTED = "It fits two of the laboratories that the model knows, and would get another diagnosis in each."
 
 
 class Assessment(NamedTuple):

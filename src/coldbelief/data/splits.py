@@ -78,6 +78,8 @@ def adaptation_split(data: Dataset, test_fold: int | None, seed: int) -> Split:
     rows, units = data.rows, clusters_of(data.rows)
     strata = rows[data.target.stratum]
     is_labelled = (strata != "").to_numpy()
+    if test_fold is None and "fold" in rows and "split" not in rows and not data.grouped_by:
+        test_fold = int(rows["fold"].min())  # as in training, folds may be all that keeps a patient together
     if test_fold is not None:
         test, description = _in_fold(data, test_fold), f"fold {test_fold} for testing"
     elif "split" in rows:

@@ -9,7 +9,7 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 import torch
-from scipy.special import softmax
+from scipy.special import logit, softmax
 from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
 
@@ -223,19 +223,21 @@ class ConvDBNClassifier(StackClassifier):
     def adapt(self, X: Any, y: Any, groups: Any = None, *, X_unlabelled: Any = None) -> Self:
         """Return a copy of the model that also knows the laboratory which these images come from.
 
-        They need labels of at least two of the model's classes. ``X_unlabelled`` only widens what is familiar.
-        Images that are more like the training data keep their probabilities.
+        They need labels of at least two of the model's classes. ``X_unlabelled`` only widens what is familiar, and
+        ``groups`` may go on over it. Images that are more like the training data keep their probabilities.
         """
         check_is_fitted(self)
         if holds_slides(X):
             raise InputError("This model learned from labelled fields or tiles, so it adapts to those and not slides.")
         images, unlabelled = (stored(Images.of(each), self.image_format_) for each in (X, X_unlabelled))
         labels = known_labels(self.classes_, y, len(images))
+        groups = self._adapting_groups(groups, len(images), len(unlabelled))
+        cut = logit(self.threshold_ or 0.5) * (self.classes_ == self.positive_)
         adapted = copy.copy(self)
         adapted.scorer_ = copy.deepcopy(self.scorer_)
         seed, _ = self._seed_and_checkpoint(None)
         with reproducible_threads():
-            adapted.scorer_.adapt(images, labels, self._groups_or_rows(groups, len(images)), unlabelled, seed)
+            adapted.scorer_.adapt(images, labels, unlabelled, groups, cut, seed)
         return adapted
 
     def examine(self, X: Any) -> Assessment:

@@ -35,7 +35,7 @@ from coldbelief.learning.rows import NUMBERS, as_table, holds_probabilities
 from coldbelief.learning.threads import reproducible_threads
 from coldbelief.models import Model
 from coldbelief.needs import Needs
-from coldbelief.status import Assessment
+from coldbelief.status import DISPUTED, Assessment
 
 _SHARDED_WEIGHTS = 100_000
 _ROWS_A_BAG = 32
@@ -216,9 +216,12 @@ class DBNClassifier(StackClassifier, DenseStack):
         others = rows[:0] if X_unlabelled is None else self._validate(X_unlabelled)
         if isinstance(rows, Bags) or isinstance(others, Bags):
             raise InputError("Adapting takes rows of features. For bags of tiles, adapt the TileDBN that reads them.")
-        labels, groups = known_labels(self.classes_, y, len(rows)), self._groups_or_rows(groups, len(rows))
+        labels, groups = (
+            known_labels(self.classes_, y, len(rows)),
+            self._adapting_groups(groups, len(rows), len(others)),
+        )
         with reproducible_threads():
-            correction = Correction.of_logits(self.blend_ @ self._scores(rows), rows, labels, groups)
+            correction = Correction.of_logits(self.blend_ @ self._scores(rows), rows, labels, groups[: len(rows)])
         return self._with_laboratory(rows, others, groups, correction)
 
     def examine(self, X: Any) -> Assessment:
@@ -335,8 +338,9 @@ class DBNClassifier(StackClassifier, DenseStack):
         logits = self.blend_ @ self._scores(X)
         if isinstance(X, Bags):
             return logits, np.full(len(X), "", object)
-        laboratory, reasons = judge_rows(self.laboratories_, X, self._column_names)
-        return self.laboratories_.corrected(logits, lambda: X, laboratory), reasons
+        placement, reasons = judge_rows(self.laboratories_, X, self._column_names)
+        reasons[placement.is_familiar & self.laboratories_.disputed(logits, lambda: X, placement)] = DISPUTED
+        return self.laboratories_.corrected(logits, lambda: X, placement.laboratory), reasons
 
     def _export(self) -> tuple[Tensors, dict[str, Any]]:
         tensors, fitted = self._export_stack()

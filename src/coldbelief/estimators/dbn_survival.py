@@ -173,10 +173,10 @@ class DBNSurvival(DenseStack):
         if self.takes_bags_:
             return forecast
         rows, names = self._measurements(features, table), self.needs_.features
-        laboratory, reasons = judge_rows(
+        placement, reasons = judge_rows(
             self.laboratories_, rows, None if names is None else [*names, *self._numeric_covariates]
         )
-        corrected = self.laboratories_.corrected(risk[:, None], lambda: rows, laboratory)
+        corrected = self.laboratories_.corrected(risk[:, None], lambda: rows, placement.laboratory)
         return forecast._replace(reason=reasons).with_risk(corrected[:, 0])
 
     def adapt(self, X: Any, y: Any, groups: Any = None, *, X_unlabelled: Any = None) -> Self:
@@ -186,7 +186,8 @@ class DBNSurvival(DenseStack):
             raise InputError("Adapting takes rows of features. For bags of tiles, adapt the TileDBN that reads them.")
         rows = self._measurements(features, table)
         others = rows[:0] if X_unlabelled is None else self._measurements(*self._split(X_unlabelled))
-        return self._with_laboratory(rows, others, self._groups_or_rows(groups, len(rows)), self.recalibration(X, y))
+        groups = self._adapting_groups(groups, len(rows), len(others))
+        return self._with_laboratory(rows, others, groups, self.recalibration(X, y))
 
     def recalibration(self, X: Any, y: Any) -> Correction:
         """Fit the slope and the level that the trained risks need in order to agree with these outcomes."""

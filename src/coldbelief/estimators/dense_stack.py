@@ -65,7 +65,6 @@ class DenseStack(Stack):
         self, rows: np.ndarray, others: np.ndarray, groups: np.ndarray, correction: Correction
     ) -> Self:
         """Return a copy of the model that also knows these labelled rows' laboratory, and its unlabelled ``others``."""
-        groups = np.r_[groups, groups.max() + 1 + np.arange(len(others))]
         adapted = copy.copy(self)
         adapted.laboratories_ = self.laboratories_.with_new({"ranges": np.r_[rows, others]}, groups, correction)
         return adapted

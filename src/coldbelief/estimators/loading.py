@@ -71,6 +71,8 @@ def _from_format_1(tensors: Tensors, description: dict[str, Any]) -> Tensors:
     fitted["alarm_levels"] = None
     prefix = "familiarity." if description["estimator"] == "ConvDBNClassifier" else "familiarity/"
     region = {name.removeprefix(prefix): tensors.pop(name) for name in list(tensors) if name.startswith(prefix)}
+    if not region["scale"].any():
+        region = {}  # it had no validation data to set a limit on
     familiarity = {f"familiarity/laboratories/0/signature/{name}": tensor for name, tensor in region.items()}
     if description["estimator"] == "ConvDBNClassifier":
         return _image_classifier_from_format_1(tensors, fitted, description["settings"]["positive"]) | familiarity

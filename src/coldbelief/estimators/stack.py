@@ -50,6 +50,12 @@ class Stack(Estimator):
         self._check_groups(groups, n_rows)
         return np.arange(n_rows) if groups is None else self._group_codes(groups)
 
+    def _adapting_groups(self, groups: Any, n_labelled: int, n_unlabelled: int) -> np.ndarray:
+        """Number the groups of labelled and then unlabelled rows. One that ``groups`` does not reach is its own."""
+        n_given = n_labelled if groups is None or len(groups) == n_labelled else n_labelled + n_unlabelled
+        codes = self._groups_or_rows(groups, n_given)
+        return np.r_[codes, len(codes) + np.arange(n_labelled + n_unlabelled - n_given)]
+
     @staticmethod
     def _check_groups(groups: Any, n_rows: int) -> None:
         if groups is not None and len(groups) != n_rows:

@@ -203,16 +203,17 @@ class TileDBN(Stack):
         if cases.slides and not self.takes_bags_:
             raise InputError("This model learned from labelled fields or tiles, so it adapts to those and not slides.")
         entries, inputs = self._training_inputs(cases)
-        groups = self._groups_or_rows(groups, len(cases))
         unlabelled = self._extractor.entries(Cases.of(X_unlabelled))
+        groups = self._adapting_groups(groups, len(cases), len(unlabelled))
         with reproducible_threads():
             if isinstance(self.head_, DBNSurvival):
                 correction = self.head_.recalibration(inputs, y)
             else:
                 labels = known_labels(self.classes_, y, len(cases))
-                correction = Correction.of_logits(self._head_logits(inputs), _means(inputs), labels, groups)
+                correction = Correction.of_logits(
+                    self._head_logits(inputs), _means(inputs), labels, groups[: len(cases)]
+                )
             found, owners = sample_findings([*entries, *unlabelled])
-            groups = np.r_[groups, groups.max() + 1 + np.arange(len(unlabelled))]
             adapted = copy.copy(self)
             adapted.familiarity_ = self.familiarity_.with_new(found, groups[owners], correction)
         return adapted

@@ -16,12 +16,12 @@ from coldbelief.imaging.views import as_if_elsewhere
 from coldbelief.learning.batches import evenly_spaced, stream
 from coldbelief.learning.checkpoint import Tensors, nest, unnest
 from coldbelief.learning.familiarity.correction import Correction
-from coldbelief.learning.familiarity.laboratories import Descriptions, Laboratories, Laboratory
+from coldbelief.learning.familiarity.laboratories import Descriptions, Laboratories, Laboratory, Placement
 from coldbelief.learning.familiarity.regions import Mixture
 from coldbelief.learning.threads import parallel_map
 from coldbelief.progress import track
 from coldbelief.sequences import Images
-from coldbelief.status import NOTHING_TO_READ, unlike_training
+from coldbelief.status import DISPUTED, NOTHING_TO_READ, unlike_training
 from coldbelief.tissue import Content, content_of
 
 _MOST_VIEWS, _VIEWS_AN_IMAGE, _COLOUR_IMAGES = 7200, 8, 384
@@ -39,6 +39,7 @@ class Cause(IntFlag):
     STAIN = auto()
     GREY_LEVELS = auto()
     BLANK = auto()
+    DISPUTED = auto()
 
 
 def reasons_for(causes: np.ndarray) -> np.ndarray:
@@ -47,6 +48,8 @@ def reasons_for(causes: np.ndarray) -> np.ndarray:
     def in_words(cause: Cause) -> str:
         if Cause.BLANK in cause:
             return NOTHING_TO_READ
+        if Cause.DISPUTED in cause:
+            return DISPUTED
         respects = [str(each.name).lower().replace("_", " ") for each in cause]
         return unlike_training(" and ".join(respects)) if respects else ""
 
@@ -133,14 +136,24 @@ class Familiarity:
 
     def judge(self, found: Arrays) -> tuple[np.ndarray, np.ndarray]:
         """Return the number of each image's laboratory, and its `Cause`."""
+        placement, causes = self._place(found)
+        return placement.laboratory, causes
+
+    def judge_logits(self, found: Arrays, logits: np.ndarray, summary: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Return each image's logits, corrected for its laboratory from its ``summary``, and its `Cause`."""
+        placement, causes = self._place(found)
+        causes[(causes == 0) & self.laboratories.disputed(logits, lambda: summary, placement)] = Cause.DISPUTED
+        return self.laboratories.corrected(logits, lambda: summary, placement.laboratory), causes
+
+    def _place(self, found: Arrays) -> tuple[Placement, np.ndarray]:
         has_home_colours = self.colours.contains(found["colours"]) if self.colours else np.array(True)
         tolerances = {"texture": np.where(has_home_colours, 1.0, _FOREIGN_TOLERANCE)}
-        laboratory, is_familiar = self.laboratories.place(self.descriptions(found), tolerances)
+        placement = self.laboratories.place(self.descriptions(found), tolerances)
         of_colour = np.where(has_home_colours, 0, Cause.STAIN if self.stained else Cause.GREY_LEVELS)
-        causes = np.where(is_familiar, 0, self._cause_in_structure(found) | of_colour)
+        causes = np.where(placement.is_familiar, 0, self._cause_in_structure(found) | of_colour)
         causes[found["content"] == Content.UNSTAINED] = Cause.STAIN
         causes[found["content"] == Content.BLANK] = Cause.BLANK
-        return laboratory, causes.astype(np.uint8)
+        return placement, causes.astype(np.uint8)
 
     def tensors(self) -> Tensors:
         tensors = nest(laboratories=self.laboratories.tensors(), colours=vars(self.colours) if self.colours else {})

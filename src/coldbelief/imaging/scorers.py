@@ -79,17 +79,23 @@ class ImageScorer(nn.Module, ABC):
         self.familiarity = self.familiarity.fitted(self._signatures(statistics), images, found, len(held), seed)
         return self._calibrated(found["scores"], held, held_labels)
 
-    def adapt(self, images: Images, labels: np.ndarray, groups: np.ndarray, unlabelled: Images, seed: int) -> None:
-        """Add the laboratory of these formatted images to the familiar ones, with a correction of the logits there."""
+    def adapt(
+        self, images: Images, labels: np.ndarray, unlabelled: Images, groups: np.ndarray, cut: np.ndarray, seed: int
+    ) -> None:
+        """Add the laboratory of these formatted images to the familiar ones, with a correction of the logits there.
+
+        ``groups`` goes on over the ``unlabelled`` images. At the logits ``cut``, the model's call changes.
+        """
         sample = _balanced_sample(labels, _ADAPTING_IMAGES, seed)
-        labels, groups = labels[sample].repeat(_ADAPTING_VIEWS), groups[sample].repeat(_ADAPTING_VIEWS)
         found = self._examine_views(images.subset(sample), seed)
-        correction = Correction.of_logits(self.blend @ found["scores"], found["summary"], labels, groups)
+        of_views = labels[sample].repeat(_ADAPTING_VIEWS), groups[sample].repeat(_ADAPTING_VIEWS)
+        correction = Correction.of_logits(self.blend @ found["scores"] - cut, found["summary"], *of_views).around(cut)
         if len(unlabelled):
             chosen = stream(seed, "unlabelled").permutation(len(unlabelled))[:_ADAPTING_IMAGES]
             found = joined([found, self._examine_views(unlabelled.subset(chosen), seed)])
-            groups = np.r_[groups, groups.max() + 1 + chosen.repeat(_ADAPTING_VIEWS)]
-        self.familiarity = self.familiarity.with_new(found, groups, correction, _ADAPTING_VIEWS)
+            sample = np.r_[sample, len(images) + chosen]
+        view_groups = groups[sample].repeat(_ADAPTING_VIEWS)
+        self.familiarity = self.familiarity.with_new(found, view_groups, correction, _ADAPTING_VIEWS)
 
     def score_images(self, images: Images) -> Arrays:
         """Return the ``logits`` and ``causes``. Each image goes through alone, so that no other changes its result."""
@@ -161,9 +167,7 @@ class ImageScorer(nn.Module, ABC):
 
     def _score(self, images: list[np.ndarray], are_tiles: bool = False) -> Arrays:
         found = self._examine(as_floats(np.stack(images)), are_tiles)
-        laboratory, causes = self.familiarity.judge(found)
-        logits = self.blend @ found["scores"]
-        logits = self.familiarity.laboratories.corrected(logits, lambda: found["summary"], laboratory)
+        logits, causes = self.familiarity.judge_logits(found, self.blend @ found["scores"], found["summary"])
         return {"logits": logits, "causes": causes, "tissue": found["tissue"]}
 
     def _examine(self, images: np.ndarray, are_tiles: bool = False) -> Arrays:

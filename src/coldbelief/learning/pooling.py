@@ -8,6 +8,7 @@ from typing import Any, Self
 import numpy as np
 from scipy.special import bdtr, expit, logit, logsumexp
 
+from coldbelief.labels import backgrounds_among
 from coldbelief.status import NOTHING_TO_READ
 
 # Benign tissue may have this share of parts that look like tumour, and as many more as chance adds 19 times in 20.
@@ -57,12 +58,14 @@ def overall_reason(reasons: np.ndarray, areas: np.ndarray, is_cleared: bool = Fa
 class PoolingRule:
     """Without a ``background``, a case is the mean of its parts. With one, a few suspect parts are enough.
 
-    ``background`` is the column of the class that means that nothing was found, and ``clears`` tells whether a row
-    of probabilities is called that. A few parts must pass the usual cut by the ``margin``, in log odds.
+    ``background`` marks the classes that mean that nothing was found, and ``clears`` tells whether a row of
+    probabilities is called one of those. The model calls a case positive from a suspicion of ``cut``, and a few parts
+    must pass that by the ``margin``, in log odds.
     """
 
-    background: int | None = None
+    background: np.ndarray | None = None
     margin: float = 0.0
+    cut: float = 0.5
     clears: Callable[[np.ndarray], bool] = lambda probabilities: False
 
     @classmethod
@@ -77,9 +80,9 @@ class PoolingRule:
         """Make a classifier's rule from its `alarm_levels`. Without those, parts raise alarms from its usual cut."""
         if background is None:
             return cls()
-        column = classes.tolist().index(background)
-        margin = 0.0 if levels is None else max(levels[column] - logit(threshold or 0.5), 0.0)
-        return cls(column, margin, lambda probabilities: bool(call(probabilities[None])[0] == background))
+        is_background, cut = backgrounds_among(classes.tolist(), background), threshold or 0.5
+        margin = 0.0 if levels is None else max(np.asarray(levels)[is_background].min() - logit(cut), 0.0)
+        return cls(is_background, margin, cut, lambda row: call(row[None])[0] in classes[is_background])
 
     def pool(self, values: np.ndarray, reasons: np.ndarray, areas: np.ndarray | None = None) -> tuple[np.ndarray, str]:
         """Return a case's values and its reason, from a row of each for every part, whose tissue has the ``areas``."""
@@ -101,18 +104,20 @@ class PoolingRule:
         mean = values.mean(axis=0)
         if self.background is None or len(values) == 1:
             return mean
-        alarms = expit(-logit(values[:, self.background]) - self.margin)
+        alarms = expit(-logit(values[:, self.background].sum(axis=1).clip(0, 1)) - self.margin)
         n_allowed = allowed_alarms(len(alarms))
         highest = np.sort(alarms)[::-1][: 2 * n_allowed + 1]
         # The first part beyond the allowance decides. Any allowed alarms still lower the certainty of a clearance.
-        suspicion = max(highest[n_allowed], highest.mean())
-        if suspicion <= 1 - mean[self.background]:
-            return mean
-        pooled = (alarms[:, None] * values).sum(axis=0)
-        pooled[self.background] = 0
-        pooled *= suspicion / max(pooled.sum(), 1e-300)
-        pooled[self.background] = 1 - suspicion
-        return pooled
+        focal = max(highest[n_allowed], highest.mean() * min(2 * self.cut, 1))
+        diffuse = mean[~self.background].sum()
+        findings = np.where(self.background, 0, (alarms[:, None] * values).sum(axis=0) if focal > diffuse else mean)
+        findings /= max(findings.sum(), 1e-300)
+        suspicion = max(focal, diffuse)
+        if suspicion > 0.5:
+            # Doubt between two diseases must not leave the background as the likeliest class.
+            suspicion = max(suspicion, 1 / (1 + 0.99 * findings.max()))
+        clearances = np.where(self.background, mean + 1e-300, 0)
+        return suspicion * findings + (1 - suspicion) * clearances / clearances.sum()
 
 
 def _commonest(reasons: np.ndarray) -> str:

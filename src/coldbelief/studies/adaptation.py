@@ -50,7 +50,9 @@ def _adapted(study: Study, original: Fitted, is_labelled: np.ndarray, is_unlabel
     """Adapt to some rows, and add them to what the model has seen. The baselines know only the first laboratory."""
     data, inputs = study.data, study.inputs
     unlabelled = inputs.take(np.flatnonzero(is_unlabelled)) if is_unlabelled.any() else None
-    model = study.task.adapt(original.model, study.examples(np.flatnonzero(is_labelled)), unlabelled)
+    examples = study.examples(np.flatnonzero(is_labelled))
+    examples = examples._replace(groups=np.r_[examples.groups, data.rows["group"][is_unlabelled].to_numpy(str)])
+    model = study.task.adapt(original.model, examples, unlabelled)
     is_used = is_labelled | is_unlabelled
     groups = data.rows["group"][is_used].unique() if data.grouped_by else []
     fingerprints = original.fingerprints

@@ -76,7 +76,9 @@ def study_of_trained(data: Dataset, fitted: Fitted, recipe: Recipe) -> Study:
     kind = task_named(model.task)
     if data.target.task != model.task:
         raise InputError(f"To be scored, this model needs {kind.target_options}.")
-    recipe = replace(recipe, **{name: each for name, each in fitted.options.items() if getattr(recipe, name) is None})
+    if recipe.background is None:
+        stored = {name: each for name, each in fitted.options.items() if getattr(recipe, name) is None}
+        recipe = replace(recipe, **stored)
     task, data = kind.for_evaluation(model, data, recipe)
     inputs = inputs_for_model(data, model.needs_)
     return Study(with_copies_grouped(data, inputs), recipe, task, inputs)

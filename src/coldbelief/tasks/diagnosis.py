@@ -15,7 +15,7 @@ from coldbelief.errors import InputError
 from coldbelief.estimators.conv import ConvDBNClassifier
 from coldbelief.estimators.dbn import DBNClassifier
 from coldbelief.estimators.protocols import Classifier, ModelInputs, Predictor
-from coldbelief.labels import UNLABELLED, background_class, positive_class, spelling_key
+from coldbelief.labels import UNLABELLED, background_class, backgrounds_among, positive_class, spelling_key
 from coldbelief.learning.pooling import PoolingRule
 from coldbelief.metrics.classification import Scorer
 from coldbelief.metrics.measures import ACCURACY, BALANCED_ACCURACY
@@ -68,7 +68,8 @@ class Diagnosis(Task[Classifier, LinearBaseline]):
             )
         scored = sorted({names[spelling_key(name)] for name in classes}) if recipe.merge else classes
         background = "auto" if model.background_ is None else names[spelling_key(str(model.background_))]
-        task = cls(positive_class(scored, recipe.positive, background), names if recipe.merge else None)
+        positive = recipe.positive and names.get(spelling_key(recipe.positive), recipe.positive)
+        task = cls(positive_class(scored, positive, background), names if recipe.merge else None)
         return task, replace(data, rows=data.rows.assign(label=labels))
 
     @classmethod
@@ -149,8 +150,9 @@ class Diagnosis(Task[Classifier, LinearBaseline]):
         measurements = _probability_columns(model, probabilities)
         names = classes[probabilities.argmax(axis=1)]
         if model.background_ is not None:
-            values = 1 - measurements[f"p_{model.background_}"]
-            return TileReading(values, names, measurements, f"probability that it is not {model.background_}")
+            is_background = backgrounds_among(model.classes_.tolist(), model.background_)
+            meaning = f"probability that it is not {' or '.join(classes[is_background])}"
+            return TileReading(1 - probabilities[:, is_background].sum(axis=1), names, measurements, meaning)
         slide_probabilities, _ = model.examine(Cases.of([slide]))
         shown = classes[slide_probabilities[0].argmax()]
         return TileReading(measurements[f"p_{shown}"], names, measurements, f"probability of {shown}")

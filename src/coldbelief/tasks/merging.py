@@ -36,6 +36,9 @@ def merge_table(table: pd.DataFrame, names: dict[str, str]) -> pd.DataFrame:
     own = table.filter(regex="^p_")
     sums = own.T.groupby([names[spelling_key(column[2:])] for column in own]).sum(min_count=1).T
     prediction = np.where(sums.isna().any(axis=1), "", sums.columns[sums.to_numpy().argmax(axis=1)])
+    if sums.shape == own.shape:
+        # The classes were only renamed, so the model's own threshold still holds.
+        prediction = table["prediction"].map(lambda name: names.get(spelling_key(name), "")).to_numpy()
     parts = [table.filter(["status"]), table[[]].assign(prediction=prediction), sums.add_prefix("p_")]
     return pd.concat([*parts, table.filter(["reason"])], axis=1)
 

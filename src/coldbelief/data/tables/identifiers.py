@@ -42,7 +42,7 @@ def is_identifier(cells: pd.Series) -> bool:
 def _are_serial_numbers(numbers: np.ndarray) -> bool:
     """Tell whether whole numbers are too regular to have been measured."""
     values, counts = np.unique(numbers, return_counts=True)
-    if len(values) <= 5:
+    if len(values) <= 5 or _rise_and_fall(counts):
         return False
     runs = numbers[np.r_[True, np.diff(numbers) != 0]]
     steps = np.diff(runs)
@@ -51,7 +51,8 @@ def _are_serial_numbers(numbers: np.ndarray) -> bool:
         return bool(goes_in_steps)
     is_sorted = (steps > 0).all() or (steps < 0).all()
     is_even = np.corrcoef(values, np.arange(len(values)))[0, 1] > 0.98
-    shortest, longest = (len(f"{end:.0f}") for end in values[[0, -1]])
+    # A count in thousands has fewer digits than it shows.
+    shortest, longest = (len(f"{end:.0f}") for end in values[[0, -1]] / np.gcd.reduce(values.astype(np.int64)))
     is_code = len(values) >= 20 and shortest == longest >= (5 if is_even else 7) and values[0] > 0
     if counts.max() > 1:
         comes_in_blocks = len(runs) == len(values) <= len(numbers) / 2 and not is_sorted
@@ -59,6 +60,12 @@ def _are_serial_numbers(numbers: np.ndarray) -> bool:
     # Measurements that lay so close together would be equal this many times, on average.
     expected_ties = len(values) / (3 * np.median(np.diff(values)))
     return bool(is_code or (len(values) >= 20 and is_sorted and is_even) or expected_ties > 6)
+
+
+def _rise_and_fall(counts: np.ndarray) -> bool:
+    """Tell whether neighbouring values are about equally common, as a measurement's are and patients' numbers not."""
+    deviations = counts - counts.mean()
+    return bool(counts.max() > 4 and deviations[1:] @ deviations[:-1] > 0.6 * (deviations @ deviations))
 
 
 def gives_away(values: np.ndarray, outcomes: np.ndarray, n_tried: int = 1, slack: float = _MISTAKES_OF_A_COPY) -> bool:

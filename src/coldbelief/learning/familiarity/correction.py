@@ -42,6 +42,10 @@ class Correction:
         change = used @ self.weights.T + self.bias
         return float(self.slope) * outputs + change.numpy()
 
+    def around(self, cut: np.ndarray) -> Self:
+        """Turn a correction of outputs from which ``cut`` was taken into one of the outputs themselves."""
+        return replace(self, bias=self.bias + (1 - float(self.slope)) * torch.from_numpy(cut))
+
     @classmethod
     def of_logits(cls, logits: np.ndarray, features: np.ndarray, labels: np.ndarray, groups: np.ndarray) -> Self:
         """Fit the correction that does best on groups that it did not see, which may be none at all."""

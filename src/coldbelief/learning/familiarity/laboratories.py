@@ -18,6 +18,8 @@ Descriptions = dict[str, np.ndarray]
 """Arrays with a row for each input, by the name of the check that judges them."""
 
 _MOST_CROSS_FITTED = 4096
+# In nats. A laboratory that is likelier than another by less than this may as well be that other.
+_DECISIVE = 4.0
 
 
 class _Check(NamedTuple):
@@ -46,7 +48,7 @@ _CHECKS = {
     "activity": _Check(Subspace, 0.99, 1.0),
     "tones": _Check(Mixture, 0.99, 1.3),
     "signature": _Check(Subspace, 0.99, 1.3, least_kept=0.99),
-    "ranges": _Check(Ranges, 0.99, 2.0, least_limit=1.0),
+    "ranges": _Check(Ranges, 0.9, 4.0, least_limit=1.0),
 }
 # A few groups that are left out in turn have a long tail of distances, which would make other organs familiar.
 _CROSS_FITTED_CHECKS = _CHECKS | {
@@ -95,16 +97,16 @@ class Laboratory:
         inside = [region.contains(inputs[name], tolerances.get(name, 1.0)) for name, region in self.regions.items()]
         return np.all([np.ones(_count(inputs), bool), *inside], axis=0)
 
-    def log_density(self, inputs: Descriptions) -> np.ndarray:
-        densities = (region.log_density(inputs[name]) for name, region in self.regions.items())
-        return next((each for each in densities if each is not None), np.full(_count(inputs), -np.inf))
-
 
 class Placement(NamedTuple):
-    """The number of the laboratory that each input is most like, and whether it is familiar there."""
+    """The number of each input's laboratory, and whether the input is familiar there.
+
+    ``rival`` is an earlier laboratory that the input may as well be from, or else the same number.
+    """
 
     laboratory: np.ndarray
     is_familiar: np.ndarray
+    rival: np.ndarray
 
 
 @dataclass(frozen=True)
@@ -114,16 +116,32 @@ class Laboratories:
     known: Sequence[Laboratory] = (Laboratory({}),)
 
     def place(self, inputs: Descriptions, tolerances: Descriptions | None = None) -> Placement:
-        """Give each input to the likeliest of the laboratories that contain it, or of all if none does.
+        """Give each input to the likeliest of the laboratories that contain it, or to the latest of several as likely.
 
         Any ``tolerances`` scale the first laboratory's limits, with a factor for each input.
         """
         first, *others = self.known
         inside = np.array([first.contains(inputs, tolerances or {}), *(each.contains(inputs, {}) for each in others)])
-        if len(self.known) == 1:
-            return Placement(np.zeros(_count(inputs), int), inside[0])
-        densities = np.array([laboratory.log_density(inputs) for laboratory in self.known])
-        return Placement(np.lexsort([-densities, ~inside], axis=0)[0], np.asarray(inside.any(axis=0)))
+        if not others:
+            return Placement(np.zeros(_count(inputs), int), inside[0], np.zeros(_count(inputs), int))
+        is_familiar = np.asarray(inside.any(axis=0))
+        densities = np.where(inside | ~is_familiar, self._log_densities(inputs), -np.inf)
+        is_likely = densities >= densities.max(axis=0) - _DECISIVE
+        return Placement(len(others) - is_likely[::-1].argmax(axis=0), is_familiar, is_likely.argmax(axis=0))
+
+    def disputed(self, logits: np.ndarray, features: Callable[[], np.ndarray], placement: Placement) -> np.ndarray:
+        """Mark the inputs that may be from either of two laboratories, whose corrections favour different classes."""
+        own, rival = (self.corrected(logits, features, each) for each in (placement.laboratory, placement.rival))
+        return own.argmax(axis=1) != rival.argmax(axis=1)
+
+    def _log_densities(self, inputs: Descriptions) -> np.ndarray:
+        """Compare the laboratories by the first check that all of them have, and that has a density."""
+        for name in _CHECKS:
+            if all(name in known.regions for known in self.known):
+                densities = [known.regions[name].log_density(inputs[name]) for known in self.known]
+                if densities[0] is not None:
+                    return np.array(densities)
+        return np.zeros((len(self.known), _count(inputs)))
 
     def corrected(self, outputs: np.ndarray, features: Callable[[], np.ndarray], laboratory: np.ndarray) -> np.ndarray:
         """Apply each row's laboratory's correction. ``features`` is called only if one is needed."""
@@ -137,6 +155,8 @@ class Laboratories:
         self, inputs: Descriptions, groups: np.ndarray, correction: Correction, n_views: int = 1
     ) -> "Laboratories":
         """Add the laboratory that these inputs come from."""
+        if not self.known[0].regions:
+            raise InputError("This model has no record of what its own training data was like. Train it again first.")
         if len(np.unique(groups)) < 2:
             raise InputError("Adapting needs at least two groups, to learn how much the laboratory's inputs vary.")
         new = replace(Laboratory.cross_fitted(inputs, groups, n_views), correction=correction)

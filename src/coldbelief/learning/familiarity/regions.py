@@ -1,6 +1,5 @@
 """Ways to describe where the training data lies, each with a distance from it."""
 
-import math
 import warnings
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
@@ -34,7 +33,10 @@ class Region(ABC):
         return self.distance(rows) <= tolerance * float(self.limit)
 
     def log_density(self, rows: np.ndarray) -> np.ndarray | None:
-        """Return figures that compare between regions of one kind, or None if the kind has no such figures."""
+        """Return figures that compare between regions of one kind, or None if the kind has no such figures.
+
+        A Gaussian is taken at the size that suits the row best, since few rows fix its size poorly.
+        """
         return None
 
 
@@ -60,6 +62,10 @@ class Subspace(Region):
         whitened = (_as_tensor(rows) - self.mean) * self.scale
         whitened -= (whitened @ self.axes.T * self.shrinkage) @ self.axes
         return whitened.square().mean(1).sqrt().numpy()
+
+    def log_density(self, rows: np.ndarray) -> np.ndarray:
+        log_determinant = float(self.scale.log().sum() + (1 - self.shrinkage).log().sum())
+        return log_determinant - rows.shape[1] * np.log(self.distance(rows) + 1e-9)
 
 
 @dataclass(frozen=True)
@@ -109,7 +115,6 @@ class Mixture(Region):
         return (squares.amin(0) / rows.shape[1]).sqrt().numpy()
 
     def log_density(self, rows: np.ndarray) -> np.ndarray:
-        """Each Gaussian is taken at the size that suits the row best, since few rows fix its size poorly."""
         costs = rows.shape[1] * self._squares(rows).log() + self.costs[:, None]
         return (-costs.amin(0) / 2).numpy()
 
@@ -133,10 +138,20 @@ class Ranges(Region):
         return cls(torch.ones(()), *(torch.tensor(np.nan_to_num(each), dtype=torch.float64) for each in figures))
 
     def excess(self, rows: np.ndarray) -> np.ndarray:
-        """Return each feature's distance from its range. One that never varied has no range to be judged by."""
+        """Return each feature's distance from its range.
+
+        A positive feature is also judged by its logarithm, in which a value that is far too small is far out.
+        """
         low, high = self.low.numpy(), self.high.numpy()
-        outside = np.fmax(np.maximum(low - rows, rows - high), 0)
-        return outside / np.where(high > low, high - low, math.inf)
+        # A feature that never varied has no width, so only a gross change of it counts.
+        widths = np.where(high > low, high - low, 10 * np.maximum(np.abs(high), 1))
+        excess = np.fmax(np.maximum(low - rows, rows - high), 0) / widths
+        # If a range nearly reaches zero, a value beyond zero is no surprise.
+        is_small = (rows < low) & (low > 0) & (high > low) & ((rows > 0) | (low > high / 20))
+        columns = np.nonzero(is_small)[-1]
+        shrinkage = np.maximum(rows[is_small] / low[columns], 1e-6)
+        excess[is_small] = np.maximum(excess[is_small], -np.log(shrinkage) / np.log(high[columns] / low[columns]))
+        return excess
 
     def distance(self, rows: np.ndarray) -> np.ndarray:
         return np.linalg.norm(self.excess(rows), axis=1)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from coldbelief.learning.familiarity.laboratories import Laboratories
+from coldbelief.learning.familiarity.laboratories import Laboratories, Placement
 from coldbelief.learning.familiarity.regions import Ranges
 from coldbelief.status import unlike_training
 
@@ -14,17 +14,17 @@ _ROWS_AT_ONCE = 2048
 
 def judge_rows(
     laboratories: Laboratories, rows: np.ndarray, names: Sequence[str] | None
-) -> tuple[np.ndarray, np.ndarray]:
-    """Return the number of each row's laboratory, and the reason why the row is declined, or "" if it is not."""
+) -> tuple[Placement, np.ndarray]:
+    """Return each row's place among the laboratories, and the reason why it is declined, or "" if it is not."""
     chunks = (rows[start : start + _ROWS_AT_ONCE] for start in range(0, len(rows), _ROWS_AT_ONCE))
     placements = [laboratories.place({"ranges": chunk}) for chunk in chunks]
-    laboratory, is_familiar = map(np.concatenate, zip(*placements, strict=True))
+    placement = Placement(*map(np.concatenate, zip(*placements, strict=True)))
     reasons = np.full(len(rows), "", object)
-    for row in np.flatnonzero(~is_familiar):
-        ranges = laboratories.known[laboratory[row]].regions["ranges"]
+    for row in np.flatnonzero(~placement.is_familiar):
+        ranges = laboratories.known[placement.laboratory[row]].regions["ranges"]
         assert isinstance(ranges, Ranges)
         reasons[row] = unlike_training(_furthest_out(ranges.excess(rows[row]), names))
-    return laboratory, reasons
+    return placement, reasons
 
 
 def _furthest_out(excess: np.ndarray, names: Sequence[str] | None) -> str:
