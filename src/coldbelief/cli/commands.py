@@ -125,6 +125,9 @@ def predict(
     heatmaps: Annotated[Path | None, typer.Option(metavar="DIR", help="Also draw each slide's heat map here.")] = None,
     overlap: Annotated[float, typer.Option(min=0, max=0.9, help="The share by which a slide's tiles overlap.")] = 0.0,
     candidates: Annotated[Path | None, typer.Option(help="Score this table's points, and not the whole scan.")] = None,
+    malignancy: Annotated[
+        Path | None, typer.Option(metavar="RUN", help="A second run, whose score is added to each hit in a scan.")
+    ] = None,
     **given: Any,
 ) -> None:
     """Predict new inputs. An unreadable one gets its own row, and exit status 1."""
@@ -132,7 +135,7 @@ def predict(
         table = _workflow("predict")(
             run, inputs, out, _gather(workflows.Columns, given), heatmaps=heatmaps, overlap=overlap,
             trained_mpp=given["trained_mpp"], candidates=candidates, horizons=given["horizons"],
-            background=given["background"],
+            background=given["background"], malignancy=malignancy,
         )  # fmt: skip
     counts = table["status"].value_counts()
     typer.echo(f"Wrote {len(table)} rows to {out}: {', '.join(f'{n} {status}' for status, n in counts.items())}.")

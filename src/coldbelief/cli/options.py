@@ -40,7 +40,7 @@ def only(group: dict[str, Any], *names: str) -> dict[str, Any]:
 Data = Annotated[
     Path,
     typer.Argument(
-        metavar="DATA", help="Class folders; a table of images, slides, CT candidates or features; an .npz; or MNIST."
+        metavar="DATA", help="Class folders; a table of images, slides, CT nodules or features; an .npz; or MNIST."
     ),
 ]
 Run = Annotated[Path, typer.Argument(metavar="RUN", help="A run folder, or a model file.")]
@@ -90,7 +90,7 @@ OUTCOMES = {
     "label": _option(str, "The column of classes. Default: label."),
     "time": _option(str, "For survival: the column of times, or A,B to take the first of them that is filled."),
     "event": _option(str, "For survival: the column that says whether the event was seen."),
-    "scans": _option(Path, "The folder of CT scans for a table of candidates. Default: the table's own."),
+    "scans": _option(Path, "The folder of CT scans for a table of nodules or candidates. Default: the table's own."),
 }
 PREDICTORS = {
     "features": _option(str, "A table's feature columns: names, patterns or FIRST:LAST, separated by commas."),

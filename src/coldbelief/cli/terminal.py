@@ -67,7 +67,9 @@ def _progress() -> Iterator[None]:
 
 def summarise(metrics: dict[str, Any], out: Path) -> None:
     """Print a study's headline figures and its cautions."""
-    if "test" in metrics:
+    if "n_scans" in metrics.get("test", {}):
+        _print_detection(metrics["test"], metrics["measure"])
+    elif "test" in metrics:
         _print_scores(metrics)
     for caution in metrics["cautions"]:
         typer.echo(caution)
@@ -76,6 +78,14 @@ def summarise(metrics: dict[str, Any], out: Path) -> None:
     if metrics["chip_contributed"] is False:
         typer.echo("The chip contributed nothing: its reads were rejected, or were no better than random bits.")
     typer.echo(f"Report: {out / 'report.html'}")
+
+
+def _print_detection(scores: dict[str, Any], measure: dict[str, str]) -> None:
+    typer.echo(f"Test: {_headline(scores, measure)}")
+    typer.echo(
+        f"At the threshold: {scores['n_found']} of {scores['n_nodules']} nodules in {scores['n_scans']} scans, "
+        f"with {scores['false_hits_a_scan']:.2f} false hits a scan"
+    )
 
 
 def _print_scores(metrics: dict[str, Any]) -> None:

@@ -210,7 +210,7 @@ def _read_features(
 
 def _cut(asked: Columns, needs: Needs | None) -> PatchCut:
     if needs is None:
-        return PatchCut(asked.window or PatchCut.window, asked.spacing or PatchCut.spacing)
+        return PatchCut.asked(asked.window, asked.spacing)
     if needs.ct is None:
         raise InputError(NO_CUT)
     return PatchCut(*needs.ct)

@@ -44,7 +44,7 @@ def train_split(data: Dataset, test_fold: int | None, seed: int) -> Split:
     if test_fold is not None:
         if data.split_by:
             raise InputError("--split-by ignores the data's own folds, so it cannot go with --test-fold.")
-        return around_test(data, _in_fold(data, test_fold), seed, f"fold {test_fold} for testing")
+        return around_test(data, in_fold(data, test_fold), seed, f"fold {test_fold} for testing")
     if "split" in rows:
         _refuse_parted_groups(data, "split")
         part = rows["split"].to_numpy(str)
@@ -79,7 +79,7 @@ def adaptation_split(data: Dataset, test_fold: int | None, seed: int) -> Split:
     strata = rows[data.target.stratum]
     is_labelled = (strata != "").to_numpy()
     if test_fold is not None:
-        test, description = _in_fold(data, test_fold), f"fold {test_fold} for testing"
+        test, description = in_fold(data, test_fold), f"fold {test_fold} for testing"
     elif "split" in rows:
         _refuse_parted_groups(data, "split")
         test, description = (rows["split"] == "test").to_numpy(), "the data's own test rows"
@@ -96,7 +96,8 @@ def adaptation_split(data: Dataset, test_fold: int | None, seed: int) -> Split:
     return Split(np.array(["train", "test", "unlabelled", "unused"])[test + 2 * ~is_labelled], description)
 
 
-def _in_fold(data: Dataset, test_fold: int) -> np.ndarray:
+def in_fold(data: Dataset, test_fold: int) -> np.ndarray:
+    """Mark the rows of one of the data's own folds."""
     folds = given_folds(data)
     if folds is None or test_fold not in folds:
         has = "no 'fold' column" if folds is None else f"only the folds {listed(np.unique(folds).tolist())}"

@@ -34,7 +34,7 @@ from coldbelief.learning.checkpoint import Checkpoint, Tensors, nest, unnest
 from coldbelief.learning.finetune import Schedule, finetune
 from coldbelief.learning.pooling import PoolingRule, alarm_levels
 from coldbelief.learning.threads import parallel_map, reproducible_threads
-from coldbelief.learning.thresholds import choose_threshold
+from coldbelief.learning.thresholds import choose_threshold, rare_alarm_threshold
 from coldbelief.models import Model
 from coldbelief.needs import ImageFormat, Needs
 from coldbelief.sequences import Cases, Images, SlideLike, holds_slides
@@ -42,6 +42,7 @@ from coldbelief.status import Assessment
 
 _LARGEST_PATCH = 96
 _FEWEST_CHECKS = 4
+_CT_EPOCHS = 60
 _TEXTURE_SCORERS = {scorer.kind: scorer for scorer in (TextureScorer, SecondLookScorer, RawColourScorer)}
 _KINDS = [*_TEXTURE_SCORERS, PositionScorer.kind]
 
@@ -69,8 +70,9 @@ class ConvDBNClassifier(StackClassifier):
     pretrain_updates : int
         Updates of each layer's RBM, each on 512 patches.
     max_epochs : int, optional
-        Passes of fine-tuning, each over one random view of every image: by default 44, or 36 where position is kept.
-        A pass has at least 11 updates. A common class is cut to three times the rarest, with other images each time.
+        Passes of fine-tuning, each over one random view of every image: by default 44, 36 where position is kept,
+        and 60 for CT. A pass has at least 11 updates. A common class is cut to three times the rarest, with other
+        images each time.
     batch_size, learning_rate, weight_decay
         Of fine-tuning, by AdamW.
     augment : bool
@@ -100,6 +102,8 @@ class ConvDBNClassifier(StackClassifier):
     image_format_ : ImageFormat
     threshold_ : float or None
         The probability from which `predict` calls the positive class.
+    hit_threshold_ : float or None
+        The probability from which a hit in a whole CT scan is a finding.
     filters_, pretrained_filters_ : ndarray of shape (filters, height, width, channels)
         The first layer, after and before fine-tuning.
     pretraining_ : list of dict
@@ -206,7 +210,7 @@ class ConvDBNClassifier(StackClassifier):
                 held, held_labels = images.subset(out), labels[out]
                 images, labels = images.subset(kept), labels[kept]
             scorer = self._new_scorer(image_format, is_stained(images, self.stain))
-            viewer = Viewer(scorer.network, self.augment, scorer.stained)
+            viewer = Viewer(scorer.network, self.augment, scorer.stained, self.augment and self.window is not None)
             layers, self.pretraining_ = pretrain_stack(
                 viewer, [images, unlabelled], samplers, self.pretrain_updates, seed, folder
             )
@@ -216,6 +220,7 @@ class ConvDBNClassifier(StackClassifier):
             self._finetune(scorer, CropTask(images, labels, held, held_labels, viewer), seed, folder)
             scorer, held_logits = self._fit_scorer(scorer, images, labels, held, held_labels, seed, folder)
         self.threshold_ = self._choose_threshold(scorer, held_logits, held_labels)
+        self.hit_threshold_ = self._choose_hit_threshold(held_logits, held_labels)
         self.alarm_levels_: np.ndarray | None = alarm_levels(held_logits, held_labels)
         self.scorer_, self.blend_ = scorer, scorer.blend
         return self
@@ -262,10 +267,11 @@ class ConvDBNClassifier(StackClassifier):
 
     def sweep(self, image: np.ndarray) -> Sweep:
         """Score every patch of one image, in a single orientation. The image has the training patches' scale."""
-        check_is_fitted(self)
-        if not isinstance(self.scorer_, PositionScorer):
-            raise InputError("Only a model that keeps position can sweep an image.")
-        return self.scorer_.sweep(image)
+        return self._position_scorer().sweep(image)
+
+    def score_patches(self, patches: np.ndarray) -> np.ndarray:
+        """Return the logits that `sweep` would give the centre of each of a stack of patches."""
+        return self._position_scorer().score_patches(patches)
 
     def plain_features(self, X: Any) -> PlainFeatures | None:
         """Describe images for the baseline: by a histogram, and by their central pixels where position counts."""
@@ -336,6 +342,12 @@ class ConvDBNClassifier(StackClassifier):
     def _positive_index(self) -> int | None:
         return None if self.positive_ is None else self.classes_.tolist().index(self.positive_)
 
+    def _position_scorer(self) -> PositionScorer:
+        check_is_fitted(self)
+        if not isinstance(self.scorer_, PositionScorer):
+            raise InputError("Only a model that keeps position can search an image or a scan.")
+        return self.scorer_
+
     def _read_tiles(self, slide: SlideLike) -> Tiles:
         tiles = self.scorer_.score_slide(slide)
         return Tiles(tiles["corners"], reasons_for(tiles["causes"]), np.array(tiles["logits"]), tiles["tissue"])
@@ -367,7 +379,8 @@ class ConvDBNClassifier(StackClassifier):
         return _TEXTURE_SCORERS[kind](image_format, self.n_filters, n_classes, stained)
 
     def _finetune(self, scorer: ImageScorer, task: CropTask, seed: int, folder: Checkpoint) -> None:
-        n_epochs = scorer.network.usual_epochs if self.max_epochs is None else self.max_epochs
+        usual_epochs = _CT_EPOCHS if task.viewer.rescans else scorer.network.usual_epochs
+        n_epochs = usual_epochs if self.max_epochs is None else self.max_epochs
         n_updates = n_epochs * max(updates_per_epoch(task.n_rows, self.batch_size), 11)
         n_checks = min(Schedule.n_checks, max(n_epochs, _FEWEST_CHECKS))
         schedule = Schedule(
@@ -404,6 +417,16 @@ class ConvDBNClassifier(StackClassifier):
         log_odds = logits[:, positive] - logits[:, 1 - positive]
         return choose_threshold(log_odds, labels == positive, self.sensitivity)
 
+    def _choose_hit_threshold(self, logits: np.ndarray, labels: np.ndarray) -> float | None:
+        """Raise the threshold for whole scans, which have hundreds of places that resemble a nodule."""
+        positive = self._positive_index
+        if positive is None or self.threshold_ is None or self.window is None:
+            return None
+        negatives = logits[labels != positive]
+        if self.sensitivity is not None or not len(negatives):
+            return self.threshold_
+        return max(self.threshold_, rare_alarm_threshold(negatives[:, positive] - negatives[:, 1 - positive]))
+
     def _export(self) -> tuple[Tensors, dict[str, Any]]:
         tensors = {**self.scorer_.tensors(), "pretrained_filters": torch.from_numpy(self.pretrained_filters_)}
         own = {
@@ -411,6 +434,7 @@ class ConvDBNClassifier(StackClassifier):
             "image_format": asdict(self.image_format_),
             "stained": self.scorer_.stained,
             "threshold": self.threshold_,
+            "hit_threshold": self.hit_threshold_,
             "positive": self.positive_,
             "background": self.background_,
             "alarm_levels": self.alarm_levels_,
@@ -421,6 +445,7 @@ class ConvDBNClassifier(StackClassifier):
         self._restore_shared(fitted)
         check_sizes("n_filters", self.n_filters, MAX_FILTERS)
         self.threshold_, self.alarm_levels_ = fitted["threshold"], fitted["alarm_levels"]
+        self.hit_threshold_ = fitted.get("hit_threshold")
         self.positive_, self.background_ = fitted["positive"], fitted["background"]
         self.pretrained_filters_ = tensors.pop("pretrained_filters").numpy()
         self.scorer_ = self._scorer(fitted["scorer"], ImageFormat(**fitted["image_format"]), fitted["stained"])

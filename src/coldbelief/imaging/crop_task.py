@@ -9,6 +9,7 @@ from torch.nn import functional
 
 from coldbelief.imaging.convnet import ConvNet
 from coldbelief.imaging.formatting import as_floats
+from coldbelief.imaging.position import vary_scanning
 from coldbelief.imaging.stains import normalise, vary_stains
 from coldbelief.imaging.views import with_glass
 from coldbelief.learning.batches import evenly_spaced
@@ -27,14 +28,20 @@ _MOST_TO_ONE, _FLOOR = 3, 256
 
 @dataclass(frozen=True)
 class Viewer:
-    """Draws training views. With ``turns`` they are rotated and mirrored, and with ``restains`` recoloured."""
+    """Draws training views. With ``turns`` they are rotated and mirrored, and with ``restains`` recoloured.
+
+    With ``rescans``, they are CT patches, and vary as scans do.
+    """
 
     network: ConvNet
     turns: bool
     restains: bool
+    rescans: bool = False
 
     def __call__(self, images: list[np.ndarray], rng: np.random.Generator) -> np.ndarray:
         views = self.network.training_views(images, self.turns, rng)
+        if self.rescans:
+            return vary_scanning(views, rng)
         if not self.restains:
             return views
         for index in np.flatnonzero(rng.random(len(views)) < _VIEWS_WITH_GLASS * self.network.can_ignore_glass):

@@ -5,6 +5,7 @@ from scipy.special import expit
 
 # In log odds. Counting each row as a soft step keeps a few rows from deciding the choice.
 _SMOOTHING = 0.5
+_TAIL, _PASSING = 0.1, 0.01
 
 
 def choose_threshold(log_odds: np.ndarray, is_positive: np.ndarray, sensitivity: float | None) -> float:
@@ -19,3 +20,13 @@ def choose_threshold(log_odds: np.ndarray, is_positive: np.ndarray, sensitivity:
         expit((positives - cut) / _SMOOTHING).mean() - expit((negatives - cut) / _SMOOTHING).mean() for cut in cuts
     ]
     return float(expit(cuts[np.argmax(gains)]))
+
+
+def rare_alarm_threshold(log_odds_of_negatives: np.ndarray) -> float:
+    """Return the probability that one negative in a hundred would reach.
+
+    An exponential tail is fitted to the highest tenth, which is steadier than the few highest values are.
+    """
+    start = np.quantile(log_odds_of_negatives, 1 - _TAIL)
+    excess = log_odds_of_negatives[log_odds_of_negatives >= start] - start
+    return float(expit(start + excess.mean() * np.log(_TAIL / _PASSING)))

@@ -8,7 +8,7 @@ from coldbelief.studies.nodules import Picture
 
 _SIDE = 512
 _GAP = 8
-_MARKER = "#ffb000"
+MARKER = "#ffb000"
 
 
 def draw_hit(picture: Picture) -> bytes:
@@ -18,7 +18,7 @@ def draw_hit(picture: Picture) -> bytes:
     scale, half = whole.width / picture.slice.shape[1], len(picture.patch) / 2
     row, column = picture.position
     square = [scale * edge for edge in (column - half, row - half, column + half, row + half)]
-    ImageDraw.Draw(whole).rectangle(square, outline=_MARKER, width=2)
+    ImageDraw.Draw(whole).rectangle(square, outline=MARKER, width=2)
     page = Image.new("RGB", (_SIDE + _GAP + whole.width, _SIDE), "white")
     page.paste(patch)
     page.paste(whole, (_SIDE + _GAP, 0))

@@ -75,8 +75,6 @@ def describe_study(
     task: Task, data: Dataset, inputs: Inputs, predicted: Predicted, models: Sequence[Predictor], split: str, seed: int
 ) -> dict[str, Any]:
     """Return the part of ``metrics.json`` that is not scores."""
-    layers = [summarise_layer(records) for records in zip(*(model.pretraining_ for model in models), strict=True)]
-    head_starts = [layer["head_start"] for layer in layers if "head_start" in layer]
     return {
         "measure": {"key": task.headline.key, "title": task.headline.title},
         "data": data.source.resolve().name,
@@ -87,9 +85,15 @@ def describe_study(
         "features": [] if data.holds_images else list(data.features),
         "covariates": [] if data.covariates is None else list(data.covariates),
         "cautions": [*data.cautions, *_cautions(data, inputs.unit, predicted)],
-        "pretraining": layers,
-        "chip_contributed": max(head_starts) > USELESS_HEAD_START if head_starts else None,
+        **describe_pretraining(models),
     }
+
+
+def describe_pretraining(models: Sequence[Predictor]) -> dict[str, Any]:
+    """Summarise each layer over all the models, and say whether a chip's reads were of any use."""
+    layers = [summarise_layer(records) for records in zip(*(model.pretraining_ for model in models), strict=True)]
+    head_starts = [layer["head_start"] for layer in layers if "head_start" in layer]
+    return {"pretraining": layers, "chip_contributed": max(head_starts) > USELESS_HEAD_START if head_starts else None}
 
 
 def _describe_split(data: Dataset, unit: str, rows: pd.DataFrame, description: str) -> dict[str, Any]:

@@ -35,7 +35,8 @@ _HEADERS = {
     ".nodules": ("path,rank,",),
     ".curves": ("path,survival_", "group,survival_"),
 }
-_LAST_COLUMNS = ("p_", "survival_", "risk_group", "coordZ")
+_LAST_COLUMNS = ("p_", "survival_", "risk_group", "coordZ", "volume_mm3", "malignancy_score")
+_COLUMNS_OF_HITS = ["path", "rank", "coordX", "coordY", "coordZ", "seriesuid", "diameter_mm", "volume_mm3"]
 Tables = dict[str, pd.DataFrame]
 
 
@@ -49,12 +50,14 @@ def predict(
     overlap: float = 0.0,
     trained_mpp: float | None = None,
     candidates: str | Path | None = None,
+    malignancy: str | Path | None = None,
     horizons: Sequence[float] | None = None,
     background: str | None = None,
 ) -> pd.DataFrame:
     """One row for each image, slide, scan or row of features, in order. The same call resumes an interrupted one.
 
     Patients, nodules and survival curves go into files beside ``out``, such as ``out.patients.csv``.
+    ``malignancy`` is a second run, whose score is added to each hit in a scan.
     """
     sources = [Path(each) for each in ([inputs] if isinstance(inputs, str | Path) else inputs)]
     out, columns = Path(out), columns or Columns()
@@ -67,7 +70,9 @@ def predict(
         if model.needs_.image_format is None:
             return _write(out, _predict_features(prediction, sources, columns))
         pictures = out.with_name(f"{out.stem}.nodules")
-        plan = Plan(cast(ImageModel, model), columns, overlap, _path(heatmaps), pictures, _path(candidates))
+        plan = Plan(
+            cast(ImageModel, model), columns, overlap, _path(heatmaps), pictures, _path(candidates), _path(malignancy)
+        )
         return _write(out, _predict_pictures(prediction, plan, sources))
 
 
@@ -148,7 +153,7 @@ def _nodules(entries: Sequence[Entry], outcomes: Sequence[Outcome]) -> pd.DataFr
     hits = []
     for entry, outcome in zip(entries, owners, strict=True):
         hits += [{"path": entry.name, **hit} for hit in outcome.get("nodules", ())]
-    return pd.DataFrame(hits, columns=None if hits else ["path", "rank", "coordX", "coordY", "coordZ"])
+    return pd.DataFrame(hits, columns=None if hits else _COLUMNS_OF_HITS)
 
 
 def _named(key: str, names: Sequence[str], table: pd.DataFrame) -> pd.DataFrame:

@@ -7,14 +7,18 @@ from pathlib import Path
 from typing import NamedTuple, cast
 
 from coldbelief.data.ct import ScanFile, find_scans, is_scan, read_candidates
+from coldbelief.data.ct.scan_files import series_names
 from coldbelief.data.dataset import Columns, Dataset
 from coldbelief.data.images import find_images, slide_vendor
 from coldbelief.data.pictures import Pictures
 from coldbelief.data.sources import read_dataset
+from coldbelief.detection.classifier import require_detector
 from coldbelief.errors import InputError
-from coldbelief.estimators.protocols import Classifier, ImageModel
+from coldbelief.estimators.conv import ConvDBNClassifier
+from coldbelief.estimators.protocols import ImageModel
 from coldbelief.imaging.slide_reading import require_scale
 from coldbelief.inference.jobs import CasesJob, Job, jobs_for
+from coldbelief.inference.readiness import load_predictor
 from coldbelief.progress import log
 from coldbelief.sequences import Cases
 from coldbelief.workflows.prediction_jobs import OWN_PICTURE, HeatmapJob, ScanJob, output_stems
@@ -43,7 +47,7 @@ class Entry(NamedTuple):
 
 @dataclass(frozen=True)
 class Plan:
-    """``pictures`` is the folder for those of nodules."""
+    """``pictures`` is the folder for those of nodules, and ``malignancy`` is a second run that rates them."""
 
     model: ImageModel
     columns: Columns
@@ -51,6 +55,7 @@ class Plan:
     heatmaps: Path | None
     pictures: Path
     candidates: Path | None
+    malignancy: Path | None
 
     def entries(self, sources: Sequence[Path]) -> list[Entry]:
         entries = [entry for source in sources for entry in self._entries_of(source)]
@@ -59,6 +64,8 @@ class Plan:
             require_scale(self.model.image_format_, slides[0].name)
         if self.candidates and not any(entry.scan for entry in entries):
             raise InputError("--candidates are points in CT scans, and no input is a scan.")
+        if self.malignancy and not any(entry.scan for entry in entries):
+            raise InputError("--malignancy rates the hits in CT scans, and no input is a scan.")
         if self.heatmaps and not slides:
             log.warning("No heat maps: they are drawn for slides and large images, and no input is one.")
         return entries
@@ -67,7 +74,9 @@ class Plan:
         """Yield jobs whose rows, end to end, are those of the entries."""
         stems = iter(output_stems(entry.name for entry in entries if not entry.is_image))
         candidates = read_candidates(self.candidates) if self.candidates else None
-        only_scan = sum(entry.scan is not None for entry in entries) == 1
+        scans = [entry.scan for entry in entries if entry.scan]
+        names = dict(zip(scans, series_names(scans), strict=True))
+        rater = self._rater()
         for (are_images, _), run in groupby(entries, lambda entry: (entry.is_image, entry.source)):
             if are_images:
                 yield from jobs_for(self._cases(list(run)))
@@ -75,7 +84,7 @@ class Plan:
             for entry, stem in zip(run, stems, strict=False):
                 if entry.scan:
                     own = candidates.for_scan(entry.scan) if candidates else None
-                    yield ScanJob(entry.scan, self.pictures / stem, own, only_scan)
+                    yield ScanJob(entry.scan, names[entry.scan], self.pictures / stem, own, len(scans) == 1, rater)
                 elif self.heatmaps:
                     yield HeatmapJob(self._cases([entry]), self.heatmaps / stem)
                 else:
@@ -125,9 +134,15 @@ class Plan:
 
     def _scans(self, path: Path) -> list[ScanFile]:
         """The model is checked first, so that nobody installs a reader for scans that it cannot take."""
-        from coldbelief.studies.nodules import patch_cut
-
-        patch_cut(self.model)
-        if (n_classes := len(cast(Classifier, self.model).classes_)) != 2:
-            raise InputError(f"A scan needs a model of two classes, and this one has {n_classes}.")
+        require_detector(self.model)
         return find_scans(path)
+
+    def _rater(self) -> ConvDBNClassifier | None:
+        if self.malignancy is None:
+            return None
+        rater = load_predictor(self.malignancy, None)
+        try:
+            require_detector(rater)
+        except InputError as error:
+            raise InputError(f"--malignancy {self.malignancy}: {error}") from None
+        return cast(ConvDBNClassifier, rater)

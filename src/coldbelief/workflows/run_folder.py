@@ -52,7 +52,7 @@ def write_result(folder: Path, result: Result, fitted: Fitted | None, note: str 
     """Write a study's tables and report, and its model if it has one to keep."""
     begin_writing(folder)
     if fitted:
-        _write_fitted(folder, fitted)
+        write_fitted(folder, fitted)
     if "test" not in result.metrics:
         write_outputs(folder, result.tables, {}, page.render("untested.html", result=result), result.metrics)
         return
@@ -64,7 +64,8 @@ def write_result(folder: Path, result: Result, fitted: Fitted | None, note: str 
     write_outputs(folder, result.tables, figures, report, result.metrics)
 
 
-def _write_fitted(folder: Path, fitted: Fitted) -> None:
+def write_fitted(folder: Path, fitted: Fitted) -> None:
+    """Save a model, and beside it its baselines and the record of what it saw."""
     fitted.model.save(folder / MODEL_FILE)
     seen = {"inputs": fitted.seen, "groups": fitted.seen_groups, "fingerprints": fitted.fingerprints}
     groups = {"seen": seen, **{name: asdict(baseline) for name, baseline in fitted.baselines.items()}}

@@ -4,6 +4,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from coldbelief.data.ct.annotations import is_annotation_table
 from coldbelief.data.dataset import Columns
 from coldbelief.data.generated import write_tissue
 from coldbelief.data.sources import read_dataset
@@ -11,6 +12,7 @@ from coldbelief.studies import holdout
 from coldbelief.studies.adaptation import adapt_and_test
 from coldbelief.studies.crossval import cross_validate
 from coldbelief.tasks.recipe import Recipe
+from coldbelief.workflows import scan_studies
 from coldbelief.workflows.run_folder import read_fitted, read_tuned, studying, write_result
 
 _DEMO_NOTE = "The images are generated: they imitate stained tissue and show no real disease."
@@ -26,6 +28,8 @@ def train(
     tuned: str | Path | None = None,
 ) -> dict[str, Any]:
     """Train a model, and test it on groups that it never saw. The same call resumes an interrupted one."""
+    if is_annotation_table(Path(data), columns or Columns()):
+        return scan_studies.train(Path(data), Path(out), recipe, columns or Columns(), test_fold, tuned)
     with studying(out, recipe) as (work, recipe):
         settings, spent = ({}, []) if tuned is None else read_tuned(Path(tuned), recipe.seed, test_fold)
         dataset = read_dataset(Path(data), columns or Columns())
@@ -45,6 +49,8 @@ def crossval(
     refit: bool = False,
 ) -> dict[str, Any]:
     """Cross-validate. With ``refit``, also train on all of the data and save that model."""
+    if is_annotation_table(Path(data), columns or Columns()):
+        return scan_studies.crossval(Path(data), Path(out), recipe, columns or Columns(), folds, repeats, refit)
     with studying(out, recipe) as (work, recipe):
         dataset = read_dataset(Path(data), columns or Columns())
         result, fitted = cross_validate(dataset, recipe, n_folds=folds, n_repeats=repeats, refit=refit, checkpoint=work)
@@ -65,6 +71,8 @@ def evaluate(
 
     Of the recipe, only ``positive``, ``background``, ``merge``, ``horizons`` and the ``seed`` of the bootstrap count.
     """
+    if is_annotation_table(Path(data), columns or Columns()):
+        return scan_studies.evaluate(read_fitted(Path(run)), Path(data), Path(out), recipe, columns or Columns())
     with studying(out, recipe) as (work, recipe):
         fitted = read_fitted(Path(run), trained_mpp, recipe.asked_background)
         dataset = read_dataset(Path(data), columns or Columns(), fitted.model.needs_)

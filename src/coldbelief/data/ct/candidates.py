@@ -3,6 +3,7 @@
 import copy
 import threading
 from collections import defaultdict
+from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -125,23 +126,31 @@ class CandidatePatches(ImageReader):
         return f"{self._candidates.source}, line {self._candidates.series.index[key]}"
 
 
-def _match(candidates: Candidates, folder: Path) -> dict[str, ScanFile]:
-    """The one scan of each seriesuid, in the table's order. A scan's own name counts before its folder's."""
-    by_own_name: dict[str, list[ScanFile]] = defaultdict(list)
-    by_folder: dict[str, list[ScanFile]] = defaultdict(list)
-    for scan in find_scans(folder):
-        own, of_folder = scan.read_aliases()
-        by_own_name[own].append(scan)
-        by_folder[of_folder].append(scan)
+def scans_named(candidates: Candidates, scans: Sequence[ScanFile]) -> dict[str, ScanFile]:
+    """Find the one scan of each seriesuid that has any, in the table's order. A folder's name counts last."""
+    by_alias: list[dict[str, list[ScanFile]]] = [defaultdict(list) for _ in range(3)]
+    for scan in scans:
+        for owners, alias in zip(by_alias, scan.read_aliases(), strict=True):
+            owners[alias].append(scan)
     source, series = candidates.source, candidates.series
-    matches = {name: by_own_name[name] or by_folder[name] for name in series.unique()}
-    absent = series.isin([name for name, scans in matches.items() if not scans])
-    columns.refuse_rows(source, series, absent, f"is no file's stem, folder's name or series UID in {folder}")
-    for name, scans in matches.items():
-        if len(scans) > 1:
-            several = columns.listed([scan.name for scan in scans], most=3)
+    named = {}
+    for name in series.unique():
+        matches = next((owners[name] for owners in by_alias if name in owners), [])
+        if len(matches) > 1:
+            several = columns.listed([scan.name for scan in matches], most=3)
             columns.refuse_rows(source, series, series == name, f"could be any of {several}")
-    return {name: scans[0] for name, scans in matches.items()}
+        if matches:
+            named[name] = matches[0]
+    return named
+
+
+def _match(candidates: Candidates, folder: Path) -> dict[str, ScanFile]:
+    """Find the scan of each seriesuid, and refuse one that has none."""
+    named = scans_named(candidates, find_scans(folder))
+    absent = ~candidates.series.isin(list(named))
+    problem = f"is no file's stem, folder's name or series UID in {folder}"
+    columns.refuse_rows(candidates.source, candidates.series, absent, problem)
+    return named
 
 
 def _one_name_a_patient(scans: dict[str, ScanFile]) -> dict[str, str]:

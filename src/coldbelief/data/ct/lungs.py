@@ -31,6 +31,12 @@ class LungMask:
         cells = ((voxels + 0.5) // self.block).clip(0, np.subtract(self.cells.shape, 1)).astype(int)
         return self.cells[tuple(np.moveaxis(cells, -1, 0))]
 
+    def grown(self, millimetres: float, spacing: np.ndarray) -> "LungMask":
+        """Widen the mask by about this much on every side, or narrow it. ``spacing`` is that of the scan's voxels."""
+        reach = np.rint(abs(millimetres) / (self.block * spacing)).astype(int)
+        spread = ndimage.maximum_filter if millimetres > 0 else ndimage.minimum_filter
+        return LungMask(spread(self.cells, 2 * reach + 1), self.block)
+
     def box(self, z: int) -> tuple[np.ndarray, np.ndarray] | None:
         """The first and last voxel, as (y, x), of the box around the lungs in a slice."""
         cells = np.argwhere(self.cells[z // self.block[0]])

@@ -51,7 +51,11 @@ class Grid:
         return np.asarray(voxels) @ self.affine[:3, :3].T + self.affine[:3, 3]
 
     def to_voxels(self, points: ArrayLike) -> np.ndarray:
-        return (np.asarray(points) - self.affine[:3, 3]) @ np.linalg.inv(self.affine[:3, :3]).T
+        return self.to_steps(np.asarray(points) - self.affine[:3, 3])
+
+    def to_steps(self, offsets: ArrayLike) -> np.ndarray:
+        """Turn moves in the world into moves along the array's axes."""
+        return np.asarray(offsets) @ np.linalg.inv(self.affine[:3, :3]).T
 
     def nearest(self, points: ArrayLike) -> np.ndarray:
         return np.floor(self.to_voxels(points) + 0.5 + _NUDGE).clip(0, np.subtract(self.shape, 1)).astype(int)

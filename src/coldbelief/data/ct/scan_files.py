@@ -1,6 +1,8 @@
 """Which files and folders are scans."""
 
 import os
+from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -33,15 +35,30 @@ class ScanFile:
         """From headers alone, with the axes as they are stored."""
         return volumes.read_grid(self.files[0]) if self._is_volume else dicom.read_grid(self.name, self.files)
 
-    def read_aliases(self) -> tuple[str, str]:
-        """What a table may call it: its own name (a file's stem or a series UID), and its folder's."""
+    def read_aliases(self) -> tuple[str, str, str]:
+        """List what a table may call it: its whole name, its own (a file's stem or a series UID), and its folder's."""
         file = self.files[0]
-        own = file.name[: -len(volumes.suffix_of(file))] if self._is_volume else dicom.read_header(file).series
-        return own, Path(os.path.abspath(file)).parent.name  # noqa: PTH100 (a link keeps its own name)
+        return self.name, self.short_name if self._is_volume else dicom.read_header(file).series, self._folder_name
+
+    @property
+    def short_name(self) -> str:
+        """A volume's stem, or the name of a DICOM series' folder. A series UID could identify the patient."""
+        file = self.files[0]
+        return file.name[: -len(volumes.suffix_of(file))] if self._is_volume else self._folder_name
+
+    @property
+    def _folder_name(self) -> str:
+        return Path(os.path.abspath(self.files[0])).parent.name  # noqa: PTH100 (a link keeps its own name)
 
     def read_patient(self) -> str:
         """The DICOM patient ID, if there is one. It is for comparing, and never for showing."""
         return "" if self._is_volume else dicom.read_header(self.files[0]).patient
+
+
+def series_names(scans: Sequence[ScanFile]) -> list[str]:
+    """Give each scan a ``seriesuid`` by which a table finds it again: its short name, unless another scan shares it."""
+    counts = Counter(scan.short_name for scan in set(scans))
+    return [scan.short_name if counts[scan.short_name] == 1 else scan.name for scan in scans]
 
 
 def is_scan(path: Path) -> bool:

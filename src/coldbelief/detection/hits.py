@@ -1,0 +1,102 @@
+"""From the seeds of a sweep to hits: each is centred, outlined, judged in nine planes, and merged with its like."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+
+from coldbelief.data.ct import PatchCut, Scan
+from coldbelief.data.ct.lungs import LungMask
+from coldbelief.data.ct.outlines import Outline, trace_outline
+from coldbelief.data.ct.planes import N_UPRIGHT, PLANES
+from coldbelief.detection.classifier import PatchClassifier
+from coldbelief.detection.sweep import spaced_out, sweep
+from coldbelief.learning.threads import parallel_map
+
+N_HITS = 50
+MASS_ZOOM = 3
+# For each sweep: its zoom, how far beyond the lungs it looks, and how many seeds it gives and then keeps.
+_SWEEPS = ((1, 0, 500, 80), (MASS_ZOOM, 15, 60, 12))
+_SEEDS_AT_ONCE = 16
+# A nodule that is wider than this share of a patch is seen from further away.
+_WIDEST_SHARE = 0.55
+_LARGEST_ZOOM = 4
+_THINNEST_SCAN_MM = 10
+# Hits within this distance of an outline, or within this share of its diameter, belong to it.
+_SAME_NODULE_MM, _RIM_SHARE = 4, 0.2
+_FAR_LARGER = 2
+_SAME_CENTRE_MM = 1.5
+
+
+@dataclass(frozen=True, eq=False)
+class Hit:
+    """A world point, the outline of what lies there, and the model's mean logits over the planes through it."""
+
+    point: np.ndarray
+    outline: Outline
+    logits: np.ndarray
+    log_odds: float
+
+
+def zoom_for(diameter: float, cut: PatchCut) -> float:
+    """Return the zoom at which a nodule fits into a patch, with some lung around it."""
+    return float(np.clip(diameter / (_WIDEST_SHARE * cut.size * cut.spacing), 1, _LARGEST_ZOOM))
+
+
+def planes_for(scan: Scan) -> np.ndarray:
+    """Return all nine planes, or only the axial one for a scan of a few slices, which has no third dimension."""
+    depth = (len(scan.hu) - 1) * scan.grid.spacing[0]
+    return PLANES if depth >= _THINNEST_SCAN_MM else PLANES[:1]
+
+
+def judge(classifier: PatchClassifier, scan: Scan, point: np.ndarray) -> Hit:
+    """Outline and score one point. The result depends on nothing else, so a hit scores alike as a candidate."""
+    outline = trace_outline(scan, point)
+    zoom = zoom_for(outline.diameter, classifier.cut)
+    (logits,) = classifier.logits(scan, point, zoom, planes_for(scan))
+    return Hit(point, outline, logits, float(classifier.log_odds(logits)))
+
+
+def ranked(hits: Iterable[Hit]) -> list[Hit]:
+    return sorted(hits, key=lambda hit: -hit.log_odds)
+
+
+def search(classifier: PatchClassifier, scan: Scan, lungs: LungMask) -> list[Hit]:
+    """Return the best hits in the lungs, one for each nodule, with the best first."""
+    seeds = []
+    for zoom, margin, n_swept, n_kept in _SWEEPS:
+        points = sweep(classifier, scan, lungs.grown(margin, scan.grid.spacing), zoom, n_swept)
+        seeds.append(_best_seeds(classifier, scan, points, zoom)[:n_kept])
+    judge_all = partial(parallel_map, partial(judge, classifier, scan))
+    at_seeds = ranked(judge_all(np.concatenate(seeds).round(2)))
+    centres = np.reshape([hit.outline.centroid for hit in at_seeds], (-1, 3)).round(2)
+    centres = centres[scan.grid.contains(centres)]
+    at_centres = judge_all(centres[spaced_out(centres, _SAME_CENTRE_MM, len(centres))])
+    return _one_hit_a_nodule(ranked([*at_centres, *at_seeds]))[:N_HITS]
+
+
+def _best_seeds(classifier: PatchClassifier, scan: Scan, points: np.ndarray, zoom: float) -> np.ndarray:
+    """Sort seeds by the three upright planes alone, which already tell most vessels from nodules."""
+    planes = planes_for(scan)[:N_UPRIGHT]
+    parts = [points[start : start + _SEEDS_AT_ONCE] for start in range(0, len(points), _SEEDS_AT_ONCE)]
+    logits = parallel_map(partial(classifier.logits, scan, zoom=zoom, planes=planes), parts)
+    log_odds = np.concatenate([np.empty(0), *map(classifier.log_odds, logits)])
+    return points[np.argsort(-log_odds, kind="stable")]
+
+
+def _one_hit_a_nodule(hits: list[Hit]) -> list[Hit]:
+    """Drop the hits that lie on a better one, or on a likely one that is far larger, as a lobe lies on a mass."""
+    likely = [hit for hit in hits if hit.log_odds > 0]
+    kept: list[Hit] = []
+    for hit in hits:
+        larger = [other for other in likely if other.outline.diameter > _FAR_LARGER * hit.outline.diameter]
+        is_part = any(other.outline.contains(hit.point[None])[0] for other in larger)
+        if not is_part and not any(_lies_on(hit, better) for better in kept):
+            kept.append(hit)
+    return kept
+
+
+def _lies_on(hit: Hit, other: Hit) -> bool:
+    margin = max(_SAME_NODULE_MM, _RIM_SHARE * other.outline.diameter)
+    return bool(other.outline.contains(hit.point[None], margin)[0])
