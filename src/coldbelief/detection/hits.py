@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
+from scipy.special import logit
 
 from coldbelief.data.ct import PatchCut, Scan
 from coldbelief.data.ct.lungs import LungMask
@@ -16,8 +17,8 @@ from coldbelief.learning.threads import parallel_map
 
 N_HITS = 50
 MASS_ZOOM = 3
-# For each sweep: its zoom, how far beyond the lungs it looks, and how many seeds it gives and then keeps.
-_SWEEPS = ((1, 0, 500, 80), (MASS_ZOOM, 15, 60, 12))
+# For each sweep: its zoom, how far beyond the lungs it looks, how many seeds it gives, and how many may fail.
+_SWEEPS = ((1, 0, 600, 64), (MASS_ZOOM, 15, 80, 16))
 _SEEDS_AT_ONCE = 16
 # A nodule that is wider than this share of a patch is seen from further away.
 _WIDEST_SHARE = 0.55
@@ -64,16 +65,32 @@ def ranked(hits: Iterable[Hit]) -> list[Hit]:
 
 def search(classifier: PatchClassifier, scan: Scan, lungs: LungMask) -> list[Hit]:
     """Return the best hits in the lungs, one for each nodule, with the best first."""
-    seeds = []
-    for zoom, margin, n_swept, n_kept in _SWEEPS:
+    at_seeds: list[Hit] = []
+    for zoom, margin, n_swept, n_judged in _SWEEPS:
         points = sweep(classifier, scan, lungs.grown(margin, scan.grid.spacing), zoom, n_swept)
-        seeds.append(_best_seeds(classifier, scan, points, zoom)[:n_kept])
-    judge_all = partial(parallel_map, partial(judge, classifier, scan))
-    at_seeds = ranked(judge_all(np.concatenate(seeds).round(2)))
-    centres = np.reshape([hit.outline.centroid for hit in at_seeds], (-1, 3)).round(2)
+        at_seeds += _judge_seeds(classifier, scan, _best_seeds(classifier, scan, points, zoom).round(2), n_judged)
+    centres = np.reshape([hit.outline.centroid for hit in ranked(at_seeds)], (-1, 3)).round(2)
     centres = centres[scan.grid.contains(centres)]
-    at_centres = judge_all(centres[spaced_out(centres, _SAME_CENTRE_MM, len(centres))])
-    return _one_hit_a_nodule(ranked([*at_centres, *at_seeds]))[:N_HITS]
+    centres = centres[spaced_out(centres, _SAME_CENTRE_MM, len(centres))]
+    at_centres = parallel_map(partial(judge, classifier, scan), centres)
+    return _one_hit_a_nodule(ranked([*at_centres, *at_seeds]), logit(classifier.threshold))[:N_HITS]
+
+
+def _judge_seeds(classifier: PatchClassifier, scan: Scan, seeds: np.ndarray, n_misses: int) -> list[Hit]:
+    """Judge seeds in order until so many have missed the threshold.
+
+    Seeds within a finding are passed over, so that large nodules do not crowd out small ones.
+    """
+    hits: list[Hit] = []
+    while len(seeds) and n_misses > 0:
+        batch, seeds = seeds[:_SEEDS_AT_ONCE], seeds[_SEEDS_AT_ONCE:]
+        for hit in parallel_map(partial(judge, classifier, scan), batch):
+            hits.append(hit)
+            if hit.log_odds < logit(classifier.threshold):
+                n_misses -= 1
+            else:
+                seeds = seeds[~hit.outline.contains(seeds, _SAME_CENTRE_MM)]
+    return hits
 
 
 def _best_seeds(classifier: PatchClassifier, scan: Scan, points: np.ndarray, zoom: float) -> np.ndarray:
@@ -85,18 +102,25 @@ def _best_seeds(classifier: PatchClassifier, scan: Scan, points: np.ndarray, zoo
     return points[np.argsort(-log_odds, kind="stable")]
 
 
-def _one_hit_a_nodule(hits: list[Hit]) -> list[Hit]:
-    """Drop the hits that lie on a better one, or on a likely one that is far larger, as a lobe lies on a mass."""
-    likely = [hit for hit in hits if hit.log_odds > 0]
+def _one_hit_a_nodule(hits: list[Hit], threshold: float) -> list[Hit]:
+    """Drop the hits that lie on a better one, or within a far larger finding, as a lobe lies within a mass."""
+    findings = [hit for hit in hits if hit.log_odds >= threshold]
     kept: list[Hit] = []
     for hit in hits:
-        larger = [other for other in likely if other.outline.diameter > _FAR_LARGER * hit.outline.diameter]
+        larger = [other for other in findings if _is_far_larger(other, hit)]
         is_part = any(other.outline.contains(hit.point[None])[0] for other in larger)
         if not is_part and not any(_lies_on(hit, better) for better in kept):
             kept.append(hit)
     return kept
 
 
+def _is_far_larger(hit: Hit, other: Hit) -> bool:
+    return hit.outline.diameter > _FAR_LARGER * other.outline.diameter
+
+
 def _lies_on(hit: Hit, other: Hit) -> bool:
-    margin = max(_SAME_NODULE_MM, _RIM_SHARE * other.outline.diameter)
-    return bool(other.outline.contains(hit.point[None], margin)[0])
+    """Tell whether a hit is at the rim of another, or whether the two overlap and are of like size."""
+    if other.outline.contains(hit.point[None], max(_SAME_NODULE_MM, _RIM_SHARE * other.outline.diameter))[0]:
+        return True
+    distance = np.linalg.norm(hit.outline.centroid - other.outline.centroid)
+    return bool(2 * distance < hit.outline.diameter + other.outline.diameter) and not _is_far_larger(hit, other)

@@ -6,6 +6,7 @@ neighbours has entered a vessel or the chest wall. There the outline goes on as 
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 from scipy import ndimage
@@ -29,6 +30,7 @@ _MOST_MOVES = 6
 _SETTLED = 0.05
 _FIRST_RADIUS_MM = 2.0
 _STRAY_MM = 3
+_POINTS_AT_ONCE = 4096
 # How far beyond an outline ground glass is looked for, and how far from its centre the lung is taken to be clear.
 _HAZE_MM, _CLEAR_MM = (2, 4), (18, 35)
 _DENSEST_SPECK_HU, _FAINTEST_HAZE_HU = -300, 70
@@ -57,7 +59,7 @@ class Outline:
     def ball(cls, centre: np.ndarray, radius: float) -> "Outline":
         return cls(np.asarray(centre, float), np.full(_N_RAYS, radius))
 
-    @property
+    @cached_property
     def diameter(self) -> float:
         """The diameter of the sphere that has the same volume, which is how LUNA16 gives sizes."""
         return 2 * float(np.cbrt(np.mean(self.radii**3)))
@@ -66,7 +68,7 @@ class Outline:
     def volume(self) -> float:
         return np.pi / 6 * self.diameter**3
 
-    @property
+    @cached_property
     def centroid(self) -> np.ndarray:
         return self.centre + 0.75 * self.radii**4 @ _DIRECTIONS / np.sum(self.radii**3)
 
@@ -76,7 +78,8 @@ class Outline:
         distances = np.linalg.norm(offsets, axis=1) - margin
         inside = distances <= self.radii.min()
         unsure = np.flatnonzero(~inside & (distances <= self.radii.max()))
-        for part in np.array_split(unsure, len(unsure) // 4096 + 1):
+        for start in range(0, len(unsure), _POINTS_AT_ONCE):
+            part = unsure[start : start + _POINTS_AT_ONCE]
             inside[part] = distances[part] <= self._radii_towards(offsets[part])
         return inside
 
@@ -150,9 +153,10 @@ def _clear_lung(hu: np.ndarray) -> float:
 
 def _lies_in_haze(hu: np.ndarray, radius: float) -> bool:
     """Tell whether a faint outline is only a denser speck within ground glass, which goes on around it."""
-    core = _core_density(hu, radius)
-    around = np.median(hu[:, (radius + _HAZE_MM[0] < _REACH_MM) & (radius + _HAZE_MM[1] + 1 > _REACH_MM)])
-    return bool(core < _DENSEST_SPECK_HU and _clear_lung(hu) + _FAINTEST_HAZE_HU < around < TISSUE_HU)
+    in_shell = (radius + _HAZE_MM[0] < _REACH_MM) & (radius + _HAZE_MM[1] + 1 > _REACH_MM)
+    if _core_density(hu, radius) > _DENSEST_SPECK_HU or not in_shell.any():
+        return False
+    return bool(_clear_lung(hu) + _FAINTEST_HAZE_HU < np.median(hu[:, in_shell]) < TISSUE_HU)
 
 
 def _smoothed(hu: np.ndarray) -> np.ndarray:
