@@ -1,29 +1,31 @@
-"""Scanning a generated 512 x 512 x 400 CT: peak memory, and time beside the same network applied patch by patch.
+"""A whole CT scan from its file to its findings: time and peak memory.
 
-    python benchmarks/ct_scan.py run/model.safetensors
+    python benchmarks/ct_scan.py RUN [SCAN...]
 
-The patch side is the bare network, in one orientation and at its best batch size, timed on a sample. It is counted
-over the sweep's grid (the box around each slice's lungs), and over only those of its points that lie in the mask.
-The scanning side includes masking, resampling, rescoring and merging.
+Without scans, it generates one of 512 x 512 x 400 voxels, with lung in every slice. "predict" is the whole command,
+with its start-up and all of its files. The sweep is also set beside the bare network applied patch by patch, in one
+orientation and at its best batch size, which is timed on a sample and counted over the points in the lungs.
 """
 
-import resource
 import sys
 import tempfile
+import time
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 import torch
-from common import race, timed
+from common import command, race, timed
 
 from coldbelief import load
 from coldbelief.data.ct import find_scans
 from coldbelief.data.ct.lungs import find_lungs
+from coldbelief.detection.classifier import PatchClassifier
+from coldbelief.detection.sweep import slices_to_sweep, sweep
 from coldbelief.imaging.views import centre
 from coldbelief.learning.threads import parallel_map, reproducible_threads
-from coldbelief.studies.nodules import find_nodules, patch_cut
+from coldbelief.studies.nodules import find_nodules
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 from scans import chest, write_volume
@@ -32,7 +34,6 @@ SAMPLE = 1024
 
 
 def generate(path):
-    # Every slice is swept at this thickness, and every slice has lung.
     write_volume(path, chest((400, 512, 512), (1.25, 0.7, 0.7)), "RAS")
 
 
@@ -41,29 +42,39 @@ def patch_by_patch(network, crops, batch_size):
         list(parallel_map(torch.no_grad()(network.forward), np.split(crops, len(crops) // batch_size)))
 
 
-def main(model_file):
-    with tempfile.TemporaryDirectory() as folder, ProcessPoolExecutor(1) as apart:
-        path = Path(folder, "chest.nii")
-        apart.submit(generate, path).result()
-        model = load(model_file)
-        reading, scan = timed(find_scans(path)[0].read)
-    scanning, _ = timed(find_nodules, model, scan, str(model.classes_[-1]))
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-
-    cut, lungs = patch_cut(model), find_lungs(scan)
-    cells = np.argwhere(lungs.cells)
-    patches = cut.patches(scan, scan.grid.to_world(np.random.default_rng(0).choice(cells, SAMPLE) * lungs.block))
-    network = model.scorer_.network
+def gain_of_sweeping(model, scan):
+    classifier, lungs = PatchClassifier.of(model, str(model.positive_)), find_lungs(scan)
+    with reproducible_threads():
+        sweeping, _ = timed(sweep, classifier, scan, lungs, 1, 600)
+    cut, network = classifier.cut, model.scorer_.network
+    voxels = np.random.default_rng(0).choice(np.argwhere(lungs.cells), SAMPLE) * lungs.block
+    patches = cut.patches(scan, scan.grid.to_world(voxels))
     crops = np.stack([centre(patch[..., None] / np.float32(255), network.crop) for patch in patches])
     times = race({size: partial(patch_by_patch, network, crops, size) for size in (8, 32, 128)}, rounds=1)
-    print(f"reading {reading:.1f} s, scanning {scanning:.1f} s, peak memory {peak / 1e9:.2f} GB")
-    boxes = filter(None, map(lungs.box, range(len(scan.hu))))
-    voxels = {"grid": sum((last - first).prod() for first, last in boxes), "mask": len(cells) * lungs.block.prod()}
-    for name, n_voxels in voxels.items():
-        n_points = n_voxels / (network.stride**2 * cut.pixel(scan).prod())
-        seconds = min(times.values()) * n_points / SAMPLE
-        print(f"{seconds / scanning:.0f}x patch by patch on the {name} ({seconds:.0f} s for {n_points:,.0f} points)")
+    n_voxels = lungs.cells[np.array(slices_to_sweep(scan, 1)) // lungs.block[0]].sum() * lungs.block[1:].prod()
+    n_points = n_voxels / (network.stride**2 * cut.pixel(scan).prod())
+    return min(times.values()) * n_points / SAMPLE / sweeping
+
+
+def main(run, paths):
+    with tempfile.TemporaryDirectory() as folder:
+        if not paths:
+            paths = [Path(folder, "generated.nii")]
+            with ProcessPoolExecutor(1) as apart:
+                apart.submit(generate, paths[0]).result()
+        # The commands come first, since a child's peak memory is never below its parent's.
+        commands = [command("predict", run, path, "--out", Path(folder, "found.csv")) for path in paths]
+        model = load(run)
+        for path, (seconds, peak) in zip(paths, commands, strict=True):
+            started = time.process_time()
+            reading, scan = timed(find_scans(path)[0].read)
+            searching, _ = timed(find_nodules, model, scan, str(model.positive_))
+            print(
+                f"{path.name}: file to findings {reading + searching:.1f} s ({time.process_time() - started:.1f} s of "
+                f"CPU); predict {seconds:.1f} s, {peak:.2f} GB; sweeping is {gain_of_sweeping(model, scan):.0f}x "
+                "patch by patch"
+            )
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]))
+    main(Path(sys.argv[1]), [Path(each) for each in sys.argv[2:]])

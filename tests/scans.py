@@ -2,8 +2,11 @@
 
 import numpy as np
 import SimpleITK as sitk
+from scipy import ndimage
 
 from coldbelief.data.ct import Scan
+from coldbelief.needs import Needs
+from coldbelief.status import Assessment
 
 PATIENT_NAME, PATIENT_ID, DATE, UID = "Doe^Jane", "MRN4471", "19990203", "1.2.826.0.1.3680043.9.77"
 FREE, ON_WALL = (-70.0, -20.0, 0.0), (65.0, 68.0, 0.0)
@@ -27,6 +30,25 @@ def chest(shape=(12, 180, 240), spacing=(2.5, 1.4, 1.4), nodules=((FREE, 5), (ON
     hu[:, x**2 + y**2 > 170**2] = -2048
     dz, dy, dx = spacing
     return Scan(hu, np.array([[0, 0, dx, x[0]], [0, dy, 0, y[0, 0]], [dz, 0, 0, z[0]], [0, 0, 0, 1]]))
+
+
+class BlobFinder:
+    """A classifier of patches whose log odds is the brightness of the middle less that of a wider square."""
+
+    classes_, positive_, needs_ = np.array([0, 1]), 1, Needs(ct=((-1000, 400), 0.7, 50))
+    hit_threshold_, reason = 0.75, ""
+
+    def sweep(self, image):
+        odds = (ndimage.uniform_filter(image / 25, 10) - ndimage.uniform_filter(image / 25, 50) - 2.2)[25:, 25:]
+        odds = odds[: image.shape[0] - 49 : 4, : image.shape[1] - 49 : 4]
+        return np.stack([0 * odds, odds], axis=-1), 24.5, 4
+
+    def score_patches(self, patches):
+        odds = patches[:, 20:30, 20:30].mean(axis=(1, 2)) / 25 - patches.mean(axis=(1, 2)) / 25 - 2.2
+        return np.c_[0 * odds, odds]
+
+    def examine(self, patches):
+        return Assessment(np.full((len(patches), 2), 0.5), np.full(len(patches), self.reason, object))
 
 
 def as_image(scan):

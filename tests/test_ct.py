@@ -12,7 +12,6 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
-from scipy import ndimage, special
 
 sitk = pytest.importorskip("SimpleITK")
 
@@ -23,6 +22,7 @@ from scans import (  # noqa: E402
     PATIENT_ID,
     PATIENT_NAME,
     UID,
+    BlobFinder,
     as_image,
     chest,
     write_series,
@@ -286,29 +286,11 @@ def test_the_mask_has_lungs_that_the_field_of_view_cuts(padding):
     assert in_lungs(scan, [FREE, (90, 0, 0), (0, 0, 0), (125, 0, 0)]) == [True, True, False, False]
 
 
-class BlobFinder:
-    """A classifier of patches whose log odds is the brightness of the middle less that of a wider square."""
-
-    classes_, needs_ = np.array([0, 1]), Needs(ct=((-1000, 400), 0.7, 50))
-
-    def sweep(self, image):
-        odds = (ndimage.uniform_filter(image / 25, 10) - ndimage.uniform_filter(image / 25, 50) - 2.2)[25:, 25:]
-        odds = odds[: image.shape[0] - 49 : 4, : image.shape[1] - 49 : 4]
-        return np.stack([0 * odds, odds], axis=-1), 24.5, 4
-
-    def predict_proba(self, patches):
-        odds = patches[:, 20:30, 20:30].mean(axis=(1, 2)) / 25 - patches.mean(axis=(1, 2)) / 25 - 2.2
-        return special.expit(np.c_[-odds, odds])
-
-    def call(self, probabilities):
-        return (probabilities[:, 1] > 0.8).astype(int)
-
-
 def test_scanning_finds_each_nodule_once():
     nodules = [(FREE, 4), ((-70, -4, 0), 4), ((60, 10, 2.5), 11)]
     scan = chest(shape=(24, 180, 240), spacing=(1.25, 1.4, 1.4), nodules=nodules)
     table = find_nodules(BlobFinder(), scan, "1").table
-    assert list(table.columns) == ["rank", *XYZ, "prediction", "p_0", "p_1"]
+    assert list(table.columns) == ["rank", *XYZ, "prediction", "p_0", "p_1", "diameter_mm", "volume_mm3"]
     assert list(table["rank"]) == list(range(1, len(table) + 1)) and table["p_1"].is_monotonic_decreasing
     for centre, radius in nodules:
         distances = np.linalg.norm(table[XYZ].to_numpy() - centre, axis=1)

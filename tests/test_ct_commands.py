@@ -6,6 +6,7 @@ import pytest
 from scans import DATE, FREE, ON_WALL, PATIENT_ID, PATIENT_NAME, UID, chest, write_series, write_volume
 
 from coldbelief import ConvDBNClassifier, load
+from coldbelief.detection import hits
 from coldbelief.imaging.convnet import TextureNet
 from coldbelief.imaging.crop_task import CropTask, Viewer
 from coldbelief.learning.thresholds import choose_threshold
@@ -115,3 +116,69 @@ def test_thresholds_balance_the_classes_or_reach_a_sensitivity(rng):
     assert choose_threshold(log_odds, is_positive, None) == pytest.approx(1 / (1 + np.e), abs=0.03)
     found = 1 / (1 + np.exp(-log_odds[is_positive])) >= choose_threshold(log_odds, is_positive, 0.89)
     assert 0.89 <= found.mean() < 0.891
+
+
+@pytest.fixture(scope="module")
+def annotated(tmp_path_factory):
+    """Six small scans, of which the last has no nodule, and their annotations."""
+    folder, rng, rows = tmp_path_factory.mktemp("annotated"), np.random.default_rng(0), []
+    for number in range(6):
+        spots = [(side * rng.uniform(55, 75), back, 0) for side in (-1, 1) for back in (-30, 25)] * (number < 5)
+        nodules = [(spot, rng.uniform(4, 7)) for spot in spots]
+        write_volume(folder / f"s{number}.mha", chest((7, 110, 140), (3, 2.3, 2.3), nodules))
+        rows += [(f"s{number}", *spot, 2 * radius) for spot, radius in nodules]
+    pd.DataFrame(rows, columns=["seriesuid", *COORDINATES, "diameter_mm"]).to_csv(folder / "nodules.csv", index=False)
+    return folder / "nodules.csv"
+
+
+@pytest.fixture
+def few_seeds(monkeypatch):
+    monkeypatch.setattr(hits, "_SWEEPS", ((1, 0, 24, 6),))
+
+
+def test_annotated_scans_train_a_detector_that_is_scored_on_new_scans(annotated, few_seeds, cli, tmp_path):
+    run = tmp_path / "run"
+    assert "false hits a scan" in cli("train", annotated, "--out", run, "--spacing", 1.2, *QUICK)
+    metrics = json.loads((run / "metrics.json").read_text())
+    assert metrics["thresholds"] == [load(run).hit_threshold_] and metrics["thresholds_from"] == ["validation scans"]
+    assert metrics["test"]["n_found"] == metrics["test"]["n_nodules"] > 0 == metrics["test"]["false_hits_a_scan"]
+    assert "FROC" in (run / "figures/froc.svg").read_text()
+
+    cli("evaluate", run, annotated, "--out", tmp_path / "again")
+    assert json.loads((tmp_path / "again/metrics.json").read_text())["test"] == metrics["test"]
+    scans = pd.read_csv(tmp_path / "again/predictions.csv")
+    assert list(scans["findings"]) == [4] * 5 + [0] and sum(scans["split"] == "test") == metrics["test"]["n_scans"]
+
+    found = tmp_path / "found.csv"
+    cli("predict", run, *(annotated.with_name(f"s{n}.mha") for n in (0, 5)), "--malignancy", run, "--out", found)
+    assert list(pd.read_csv(found)["prediction"]) == [1, 0]
+    listed = pd.read_csv(tmp_path / "found.nodules.csv")
+    assert list(listed)[-4:] == ["seriesuid", "diameter_mm", "volume_mm3", "malignancy_score"]
+    assert {"s0.html", "s0.label.nrrd", "s0.mrk.json"} < {path.name for path in tmp_path.glob("found.nodules/*")}
+    arguments = "--candidates", tmp_path / "found.nodules.csv", "--out", tmp_path / "rescored.csv"
+    cli("predict", run, annotated.with_name("s0.mha"), *arguments)
+    rescored = pd.read_csv(tmp_path / "rescored.nodules.csv").drop(columns="row")
+    pd.testing.assert_frame_equal(rescored, listed[listed["seriesuid"] == "s0"][list(rescored)])
+    cli("predict", run, annotated.with_name("s5.mha"), "--out", found)
+
+
+def test_crossval_scores_every_annotated_scan_once(annotated, few_seeds, cli, tmp_path):
+    cli("crossval", annotated, "--folds", 2, "--out", tmp_path, "--spacing", 1.2, *QUICK[:-1], 4)
+    scores, scans = (
+        json.loads((tmp_path / "metrics.json").read_text())["test"],
+        pd.read_csv(tmp_path / "predictions.csv"),
+    )
+    assert list(scans["seriesuid"]) == [f"s{number}" for number in range(6)] and set(scans["fold"]) == {0, 1}
+    low, high = scores["intervals"]["mean_sensitivity"]
+    assert scores["n_nodules"] == 20 and low < scores["mean_sensitivity"] <= high and scores["mean_sensitivity"] > 0.8
+    assert pd.read_csv(tmp_path / "froc.csv")["sensitivity"].is_monotonic_increasing
+
+
+def test_an_unfamiliar_scan_is_never_negative(ct_run, few_seeds, cli, tmp_path):
+    scan = chest((3, 180, 240), nodules=())
+    scan.hu[:, ::2] += 300
+    cli("predict", ct_run, write_volume(tmp_path / "a.mha", scan), "--out", tmp_path / "found.csv")
+    row = pd.read_csv(tmp_path / "found.csv").iloc[0]
+    assert row["status"] == "unfamiliar" and np.isnan(row["prediction"]) and "Unlike" in row["reason"]
+    assert pd.read_csv(tmp_path / "found.nodules.csv")[["prediction", "p_1"]].isna().all(axis=None)
+    assert [path.name for path in tmp_path.glob("found.nodules/*")] == ["a.html"]

@@ -73,7 +73,17 @@ def search(classifier: PatchClassifier, scan: Scan, lungs: LungMask) -> list[Hit
     centres = centres[scan.grid.contains(centres)]
     centres = centres[spaced_out(centres, _SAME_CENTRE_MM, len(centres))]
     at_centres = parallel_map(partial(judge, classifier, scan), centres)
-    return _one_hit_a_nodule(ranked([*at_centres, *at_seeds]), logit(classifier.threshold))[:N_HITS]
+    hits = [hit for hit in (*at_centres, *at_seeds) if not _is_cut_off(scan, hit)]
+    return _one_hit_a_nodule(ranked(hits), logit(classifier.threshold))[:N_HITS]
+
+
+def _is_cut_off(scan: Scan, hit: Hit) -> bool:
+    """Tell whether a hit is centred at an end of the scan. The top of the diaphragm looks like a nodule there."""
+    if len(planes_for(scan)) == 1:
+        return False
+    z = scan.grid.to_voxels(hit.outline.centroid)[0]
+    slices_from_end = min(z, len(scan.hu) - 1 - z)
+    return bool(slices_from_end < max(0.5, hit.outline.diameter / 4 / scan.grid.spacing[0]))
 
 
 def _judge_seeds(classifier: PatchClassifier, scan: Scan, seeds: np.ndarray, n_misses: int) -> list[Hit]:

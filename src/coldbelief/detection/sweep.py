@@ -17,14 +17,19 @@ _SAME_PEAK_MM = 3
 
 
 def sweep(classifier: PatchClassifier, scan: Scan, lungs: LungMask, zoom: float, most: int) -> np.ndarray:
-    """Return the world points of the highest peaks, best first. At a higher ``zoom``, fewer slices are needed."""
+    """Return the world points of the highest peaks, best first."""
     zoomed = replace(classifier, cut=replace(classifier.cut, spacing=min(classifier.cut.spacing * zoom, 10)))
-    step = max(1, int(zoom * _SLICE_STEP_MM / scan.grid.spacing[0] + 0.01))
-    slices = range((len(scan.hu) - 1) % step // 2, len(scan.hu), step)
+    slices = slices_to_sweep(scan, zoom)
     swept = parallel_map(partial(_peaks, zoomed, scan, lungs, most), slices)
     peaks = np.concatenate(list(track("Scanning", swept, len(slices))))
     points = scan.grid.to_world(peaks[np.argsort(-peaks[:, 3], kind="stable"), :3])
     return points[spaced_out(points, zoom * _SAME_PEAK_MM, most)]
+
+
+def slices_to_sweep(scan: Scan, zoom: float) -> range:
+    """Skip thin slices, and more of them at a higher zoom."""
+    step = max(1, int(zoom * _SLICE_STEP_MM / scan.grid.spacing[0] + 0.01))
+    return range((len(scan.hu) - 1) % step // 2, len(scan.hu), step)
 
 
 def spaced_out(points: np.ndarray, distance: float, most: int) -> list[int]:
