@@ -46,3 +46,10 @@ def cli():
         return result.output
 
     return run
+
+
+@pytest.fixture
+def few_seeds(monkeypatch):
+    """Search scans from a few seeds, since a generated chest has few places that resemble a nodule."""
+    monkeypatch.setattr("coldbelief.detection.hits._SWEEPS", ((1, 0, 24, 4),))
+    monkeypatch.setattr("coldbelief.detection.hits._SEEDS_AT_ONCE", 4)

@@ -298,7 +298,7 @@ def test_scanning_finds_each_nodule_once():
     assert list(table["prediction"][:3]) == ["1"] * 3
 
 
-def test_hits_score_alike_as_candidates_and_in_every_form(tmp_path, body):
+def test_hits_score_alike_as_candidates_and_in_every_form(tmp_path, body, few_seeds):
     write_series(tmp_path / "dicom", body)
     found = find_nodules(BlobFinder(), read(tmp_path / "dicom"), "1").table
     for orientation in ("RAS", "IRP"):
@@ -309,7 +309,7 @@ def test_hits_score_alike_as_candidates_and_in_every_form(tmp_path, body):
     assert given["row"][0] == 0
 
 
-def test_a_trained_network_finds_a_nodule_in_another_scan(body, rng):
+def test_a_trained_network_finds_a_nodule_in_another_scan(body, rng, few_seeds):
     nodules = np.repeat([FREE, ON_WALL], 20, axis=0) + rng.uniform(-1.5, 1.5, (40, 3))
     others = np.c_[rng.uniform((-120, -80), (120, 80), (120, 2)), np.full(120, -15)]
     patches = ct.PatchCut(spacing=1.4, size=25).patches(body, np.r_[nodules, others])

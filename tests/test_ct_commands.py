@@ -6,7 +6,6 @@ import pytest
 from scans import DATE, FREE, ON_WALL, PATIENT_ID, PATIENT_NAME, UID, chest, write_series, write_volume
 
 from coldbelief import ConvDBNClassifier, load
-from coldbelief.detection import hits
 from coldbelief.imaging.convnet import TextureNet
 from coldbelief.imaging.crop_task import CropTask, Viewer
 from coldbelief.learning.thresholds import choose_threshold
@@ -46,7 +45,7 @@ def test_candidates_train_a_model_that_records_its_cut_and_threshold(ct_run, cli
     assert json.loads((tmp_path / "metrics.json").read_text())["test"] == metrics["test"]
 
 
-def test_scans_give_ranked_nodules_and_no_identifying_tag(ct_run, cli, tmp_path):
+def test_scans_give_ranked_nodules_and_no_identifying_tag(ct_run, few_seeds, cli, tmp_path):
     scan = chest()
     write_series(tmp_path / "dicom", scan)
     volume = write_volume(tmp_path / "a.nii.gz", scan, "RAI")
@@ -129,11 +128,6 @@ def annotated(tmp_path_factory):
         rows += [(f"s{number}", *spot, 2 * radius) for spot, radius in nodules]
     pd.DataFrame(rows, columns=["seriesuid", *COORDINATES, "diameter_mm"]).to_csv(folder / "nodules.csv", index=False)
     return folder / "nodules.csv"
-
-
-@pytest.fixture
-def few_seeds(monkeypatch):
-    monkeypatch.setattr(hits, "_SWEEPS", ((1, 0, 24, 6),))
 
 
 def test_annotated_scans_train_a_detector_that_is_scored_on_new_scans(annotated, few_seeds, cli, tmp_path):

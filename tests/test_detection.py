@@ -121,7 +121,19 @@ def test_a_mass_is_one_finding_and_a_vessel_is_none(crowded):
     assert special.expit(in_slice[0, 1]) > found.threshold
 
 
-def test_a_scan_without_nodules_is_negative_unless_it_is_unfamiliar():
+def test_bone_on_the_wall_is_no_hit_but_a_calcified_nodule_is(few_seeds):
+    scan = chest(nodules=[(FREE, 5), ((65, 69, 0), 6)])
+    before = find_nodules(BlobFinder(), scan, "1").table
+    for centre in (FREE, (65, 69, 0)):
+        scan.hu[tuple(Outline.ball(np.array(centre), 5).voxels(scan.grid).T)] = 600
+    after = find_nodules(BlobFinder(), scan, "1").table
+    on_wall, free = (
+        [np.linalg.norm(t[XYZ] - np.array(c), axis=1).min() < 3 for t in (before, after)] for c in ((65, 69, 0), FREE)
+    )
+    assert on_wall == [True, False] and free == [True, True]
+
+
+def test_a_scan_without_nodules_is_negative_unless_it_is_unfamiliar(few_seeds):
     model, scan = RoundFinder(), chest((5, 90, 120), (2.5, 2.8, 2.8), nodules=())
     found = find_nodules(model, scan, "1")
     assert (found.status, found.n_found) == ("ok", 0) and "Negative" in scan_page("a", scan, found, "1")
@@ -195,9 +207,9 @@ def test_a_threshold_lies_between_the_last_nodule_and_the_next_false_hit():
     assert Froc([Matched(None, np.array([0.0]), np.array([7.0, 2]))]).threshold_for(1) is None
 
 
-def test_the_threshold_from_patches_passes_one_negative_in_a_hundred(rng):
+def test_the_threshold_from_patches_passes_few_negatives(rng):
     negatives = rng.logistic(-5, 1.5, 20_000)
-    assert np.mean(special.expit(negatives) >= rare_alarm_threshold(negatives)) == pytest.approx(0.01, abs=0.003)
+    assert np.mean(special.expit(negatives) >= rare_alarm_threshold(negatives)) == pytest.approx(0.015, abs=0.003)
 
 
 @pytest.fixture

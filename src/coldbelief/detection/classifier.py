@@ -17,7 +17,7 @@ from coldbelief.estimators.conv import ConvDBNClassifier
 from coldbelief.estimators.protocols import Classifier, Predictor
 from coldbelief.learning.batches import evenly_spaced
 
-# For a model that recorded none. It is about what models of LUNA16's patches derive from their validation data.
+# For a model that recorded none. It is a little above what models of LUNA16's patches derive for themselves.
 _USUAL_THRESHOLD = 0.75
 _N_EXAMINED = 24
 

@@ -8,7 +8,7 @@ import numpy as np
 from scipy.special import logit
 
 from coldbelief.data.ct import PatchCut, Scan
-from coldbelief.data.ct.lungs import LungMask
+from coldbelief.data.ct.lungs import TISSUE_HU, LungMask
 from coldbelief.data.ct.outlines import Outline, trace_outline
 from coldbelief.data.ct.planes import N_UPRIGHT, PLANES
 from coldbelief.detection.classifier import PatchClassifier
@@ -27,6 +27,7 @@ _THINNEST_SCAN_MM = 10
 # Hits within this distance of an outline, or within this share of its diameter, belong to it.
 _SAME_NODULE_MM, _RIM_SHARE = 4, 0.2
 _FAR_LARGER = 2
+_BONE_HU, _CORE_MM, _ATTACHED_SHARE = 200, 2, 0.3
 _SAME_CENTRE_MM = 1.5
 
 
@@ -73,7 +74,7 @@ def search(classifier: PatchClassifier, scan: Scan, lungs: LungMask) -> list[Hit
     centres = centres[scan.grid.contains(centres)]
     centres = centres[spaced_out(centres, _SAME_CENTRE_MM, len(centres))]
     at_centres = parallel_map(partial(judge, classifier, scan), centres)
-    hits = [hit for hit in (*at_centres, *at_seeds) if not _is_cut_off(scan, hit)]
+    hits = [hit for hit in (*at_centres, *at_seeds) if not (_is_cut_off(scan, hit) or _is_bone(scan, hit))]
     return _one_hit_a_nodule(ranked(hits), logit(classifier.threshold))[:N_HITS]
 
 
@@ -84,6 +85,17 @@ def _is_cut_off(scan: Scan, hit: Hit) -> bool:
     z = scan.grid.to_voxels(hit.outline.centroid)[0]
     slices_from_end = min(z, len(scan.hu) - 1 - z)
     return bool(slices_from_end < max(0.5, hit.outline.diameter / 4 / scan.grid.spacing[0]))
+
+
+def _is_bone(scan: Scan, hit: Hit) -> bool:
+    """Tell whether a hit is dense and juts from the wall, as a rib or a spur does. A calcified nodule lies free."""
+
+    def densities(points: np.ndarray) -> np.ndarray:
+        return scan.hu[tuple(scan.grid.nearest(points).T)]
+
+    core = densities(Outline.ball(hit.point, _CORE_MM).surface(0))
+    around = densities(hit.outline.surface(_SAME_NODULE_MM))
+    return bool(np.median(core) > _BONE_HU and np.mean(around > TISSUE_HU) > _ATTACHED_SHARE)
 
 
 def _judge_seeds(classifier: PatchClassifier, scan: Scan, seeds: np.ndarray, n_misses: int) -> list[Hit]:

@@ -5,7 +5,7 @@ from scipy.special import expit
 
 # In log odds. Counting each row as a soft step keeps a few rows from deciding the choice.
 _SMOOTHING = 0.5
-_TAIL, _PASSING = 0.1, 0.01
+_TAIL, _PASSING = 0.1, 0.015
 
 
 def choose_threshold(log_odds: np.ndarray, is_positive: np.ndarray, sensitivity: float | None) -> float:
@@ -23,7 +23,7 @@ def choose_threshold(log_odds: np.ndarray, is_positive: np.ndarray, sensitivity:
 
 
 def rare_alarm_threshold(log_odds_of_negatives: np.ndarray) -> float:
-    """Return the probability that one negative in a hundred would reach.
+    """Return the probability that 1.5% of the negatives would reach.
 
     An exponential tail is fitted to the highest tenth, which is steadier than the few highest values are.
     """

@@ -26,6 +26,7 @@ from coldbelief.studies.nodules import find_nodules
 from coldbelief.tasks.recipe import Recipe
 
 FALSE_HITS_A_SCAN = 1.0
+FROM_SCANS, FROM_PATCHES = "validation scans", "validation patches"
 _SUREST = 1e-15
 
 
@@ -93,25 +94,28 @@ def train_detector(
     settings = recipe.settings(seed, n_filters=recipe.layers, **recipe.fine_tuning)
     model = ConvDBNClassifier(window=cut.window, spacing=cut.spacing, positive=NODULE, **settings)
 
-    def fit(model: ConvDBNClassifier, patches: Sequence[Patches], stage: str) -> ConvDBNClassifier:
-        known, folder = Patches.join(patches[: len(training)]), checkpoint and checkpoint / stage
-        if not any(len(scan.nodules) for scan in validation):
-            return model.fit(*known, checkpoint=folder)
-        held = Patches.join(patches[len(training) :])
-        return model.fit(*known, X_val=held.pixels, y_val=held.labels, checkpoint=folder)
+    def folder(stage: str) -> Path | None:
+        return checkpoint and checkpoint / stage
 
     patches, digests = zip(*spread("Cutting patches", partial(_cut_first, cut, seed), scans), strict=True)
-    # The first model only has to make mistakes, so it spends no chip time.
-    first = fit(clone(model).set_params(sampler="none"), patches, "first")
-    searched = search_scans(first, scans, checkpoint and checkpoint / "mining")
-    jobs = list(zip(scans, searched, strict=True))
-    mined = list(spread("Cutting false hits", partial(_cut_false_hits, cut, seed), jobs))
-    fit(model, [Patches.join(both) for both in zip(patches, mined, strict=True)], "final")
+    # The first model only has to make mistakes, so it needs neither chip time nor validation.
+    first = clone(model).set_params(sampler="none", validation_fraction=0)
+    first.fit(*Patches.join(patches[: len(training)]), checkpoint=folder("first"))
+    jobs = list(zip(scans, search_scans(first, scans, folder("mining")), strict=True))
+    mined = spread("Cutting false hits", partial(_cut_false_hits, cut, seed), jobs)
+    examples = [Patches.join(both) for both in zip(patches, mined, strict=True)]
+    if not any(len(scan.nodules) for scan in validation):
+        model.fit(*Patches.join(examples), checkpoint=folder("final"))
+        return Detector(model, np.array(digests), FROM_PATCHES)
 
-    threshold = _choose_threshold(model, validation, checkpoint and checkpoint / "validation")
+    held = Patches.join(examples[len(training) :])
+    model.fit(
+        *Patches.join(examples[: len(training)]), X_val=held.pixels, y_val=held.labels, checkpoint=folder("final")
+    )
+    threshold = _choose_threshold(model, validation, folder("validation"))
     if threshold is not None:
         model.hit_threshold_ = threshold
-    return Detector(model, np.array(digests), "validation patches" if threshold is None else "validation scans")
+    return Detector(model, np.array(digests), FROM_PATCHES if threshold is None else FROM_SCANS)
 
 
 def _cut_first(cut: PatchCut, seed: int, annotated: AnnotatedScan) -> tuple[Patches, int]:
@@ -128,8 +132,6 @@ def _cut_false_hits(cut: PatchCut, seed: int, job: tuple[AnnotatedScan, Searched
 
 
 def _choose_threshold(model: ConvDBNClassifier, scans: Sequence[AnnotatedScan], folder: Path | None) -> float | None:
-    if not any(len(scan.nodules) for scan in scans):
-        return None
     searched = search_scans(model, scans, folder)
     matches = [each.matched(scan, NODULE) for each, scan in zip(searched, scans, strict=True)]
     log_odds = Froc(list(map(_in_log_odds, matches))).threshold_for(FALSE_HITS_A_SCAN)

@@ -22,7 +22,7 @@ from coldbelief.labels import spelling_key
 from coldbelief.parallel import spread
 from coldbelief.samplers.names import opened
 from coldbelief.studies.crossval import DEFAULT_FOLDS
-from coldbelief.studies.detector import Detector, search_scans, train_detector
+from coldbelief.studies.detector import FROM_PATCHES, Detector, search_scans, train_detector
 from coldbelief.studies.fitting import Fitted, hash_names
 from coldbelief.studies.scan_results import ScanResult, Tested, assemble
 from coldbelief.tasks.recipe import Recipe
@@ -89,7 +89,7 @@ def evaluate(annotations: Annotations, fitted: Fitted, recipe: Recipe, checkpoin
         is_namesake |= is_known
     is_seen = rows["group"].isin(rows["group"][is_seen]).to_numpy()
     tested = [Tested(row, None, bool(is_seen[row]), each) for row, each in enumerate(searched)]
-    detector = Detector(model, fitted.seen, fitted.options.get("threshold_from", "validation patches"))
+    detector = Detector(model, fitted.seen, fitted.options.get("threshold_from", FROM_PATCHES))
     description = "every scan that is new to the model for testing"
     result = assemble("Evaluation", annotations, tested, [detector], description, recipe.seed)
     if n_namesakes := np.sum(is_namesake & ~is_seen):

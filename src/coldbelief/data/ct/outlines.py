@@ -27,7 +27,7 @@ _BEYOND_NEIGHBOURS, _BEYOND_ALL = 1.25, 2.0
 _WALL_WITHIN = 3
 _FEWEST_ENDS = 12
 _MOST_MOVES = 6
-_SETTLED = 0.05
+_SETTLED, _SETTLED_MM = 0.05, 0.3
 _FIRST_RADIUS_MM = 2.0
 _STRAY_MM = 3
 _POINTS_AT_ONCE = 4096
@@ -71,6 +71,10 @@ class Outline:
     @cached_property
     def centroid(self) -> np.ndarray:
         return self.centre + 0.75 * self.radii**4 @ _DIRECTIONS / np.sum(self.radii**3)
+
+    def surface(self, margin: float) -> np.ndarray:
+        """Return world points that lie ``margin`` millimetres outside the outline, one on each ray."""
+        return self.centre + (self.radii + margin)[:, None] * _DIRECTIONS
 
     def contains(self, points: np.ndarray, margin: float = 0) -> np.ndarray:
         """Tell which of the world points ``(n, 3)`` lie inside, or at most ``margin`` millimetres outside."""
@@ -127,7 +131,7 @@ def _settle(
             break
         change = abs(traced.diameter / 2 - radius) + np.linalg.norm(traced.centroid - centre)
         outline, centre, radius = traced, traced.centroid, traced.diameter / 2
-        if change < _SETTLED * radius:
+        if change < _SETTLED * radius + _SETTLED_MM:
             break
     return outline
 
