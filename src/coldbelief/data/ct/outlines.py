@@ -32,8 +32,8 @@ _FIRST_RADIUS_MM = 2.0
 _STRAY_MM = 3
 _POINTS_AT_ONCE = 4096
 # How far beyond an outline ground glass is looked for, and how far from its centre the lung is taken to be clear.
-_HAZE_MM, _CLEAR_MM = (2, 4), (18, 35)
-_DENSEST_SPECK_HU, _FAINTEST_HAZE_HU = -300, 70
+_HAZE_MM, _CLEAR_MM = (2, 5), (18, 35)
+_DENSEST_SPECK_HU, _FAINTEST_HAZE_HU = -200, 70
 
 
 def _even_directions(count: int) -> np.ndarray:
@@ -109,20 +109,21 @@ def trace_outline(scan: Scan, point: np.ndarray) -> Outline:
     def densities(centre: np.ndarray) -> np.ndarray:
         return sample(scan, scan.grid.to_voxels(centre)[:, None, None] + reach).clip(*_DENSITIES_HU)
 
-    outline = _settle(densities, point, _FIRST_RADIUS_MM, is_hazy=False) or Outline.ball(point, _SMALLEST_RADIUS_MM)
-    if not _lies_in_haze(densities(outline.centre), outline.diameter / 2):
+    outline = _settle(densities, point, _FIRST_RADIUS_MM, None) or Outline.ball(point, _SMALLEST_RADIUS_MM)
+    level = _haze_level(densities(outline.centre), outline.diameter / 2)
+    if level is None:
         return outline
-    return _settle(densities, point, outline.diameter / 2 + _HAZE_MM[1], is_hazy=True) or outline
+    return _settle(lambda centre: _smoothed(densities(centre)), point, outline.diameter, level) or outline
 
 
 def _settle(
-    densities: Callable[[np.ndarray], np.ndarray], point: np.ndarray, radius: float, is_hazy: bool
+    densities: Callable[[np.ndarray], np.ndarray], point: np.ndarray, radius: float, fixed_level: float | None
 ) -> Outline | None:
     """Outline again and again from the last outline's centroid, for as long as that stays with the point."""
     outline, centre = None, point
     for _ in range(_MOST_MOVES):
-        hu = _smoothed(densities(centre)) if is_hazy else densities(centre)
-        level = (_core_density(hu, radius) + (_clear_lung(hu) if is_hazy else _lung_around(hu, radius))) / 2
+        hu = densities(centre)
+        level = fixed_level or (_core_density(hu, radius) + _lung_around(hu, radius)) / 2
         edges = _edges(hu, level, radius)
         if np.isfinite(edges).sum() < _FEWEST_ENDS:
             break
@@ -155,12 +156,13 @@ def _clear_lung(hu: np.ndarray) -> float:
     return float(np.median(lung)) if len(lung) else TISSUE_HU
 
 
-def _lies_in_haze(hu: np.ndarray, radius: float) -> bool:
-    """Tell whether a faint outline is only a denser speck within ground glass, which goes on around it."""
-    in_shell = (radius + _HAZE_MM[0] < _REACH_MM) & (radius + _HAZE_MM[1] + 1 > _REACH_MM)
+def _haze_level(hu: np.ndarray, radius: float) -> float | None:
+    """Return the density at the edge of ground glass, if a faint outline is only a denser speck within that."""
+    in_shell = (radius + _HAZE_MM[0] < _REACH_MM) & (radius + _HAZE_MM[1] > _REACH_MM)
     if _core_density(hu, radius) > _DENSEST_SPECK_HU or not in_shell.any():
-        return False
-    return bool(_clear_lung(hu) + _FAINTEST_HAZE_HU < np.median(hu[:, in_shell]) < TISSUE_HU)
+        return None
+    haze, lung = float(np.median(hu[:, in_shell])), _clear_lung(hu)
+    return (haze + lung) / 2 if lung + _FAINTEST_HAZE_HU < haze < TISSUE_HU else None
 
 
 def _smoothed(hu: np.ndarray) -> np.ndarray:
