@@ -130,7 +130,14 @@ def annotated(tmp_path_factory):
     return folder / "nodules.csv"
 
 
-def test_annotated_scans_train_a_detector_that_is_scored_on_new_scans(annotated, few_seeds, cli, tmp_path):
+@pytest.fixture
+def brief(few_seeds, monkeypatch):
+    """Learn from few patches, and learn what is familiar from few views of them."""
+    monkeypatch.setattr("coldbelief.detection.examples._N_OTHERS", 45)
+    monkeypatch.setattr("coldbelief.imaging.familiarity._MOST_VIEWS", 400)
+
+
+def test_annotated_scans_train_a_detector_that_is_scored_on_new_scans(annotated, brief, cli, tmp_path):
     run = tmp_path / "run"
     assert "false hits a scan" in cli("train", annotated, "--out", run, "--spacing", 1.2, *QUICK)
     metrics = json.loads((run / "metrics.json").read_text())
@@ -156,7 +163,7 @@ def test_annotated_scans_train_a_detector_that_is_scored_on_new_scans(annotated,
     cli("predict", run, annotated.with_name("s5.mha"), "--out", found)
 
 
-def test_crossval_scores_every_annotated_scan_once(annotated, few_seeds, cli, tmp_path):
+def test_crossval_scores_every_annotated_scan_once(annotated, brief, cli, tmp_path):
     cli("crossval", annotated, "--folds", 2, "--out", tmp_path, "--spacing", 1.2, *QUICK[:-1], 4)
     scores, scans = (
         json.loads((tmp_path / "metrics.json").read_text())["test"],

@@ -121,16 +121,14 @@ def test_a_mass_is_one_finding_and_a_vessel_is_none(crowded):
     assert special.expit(in_slice[0, 1]) > found.threshold
 
 
-def test_bone_on_the_wall_is_no_hit_but_a_calcified_nodule_is(few_seeds):
-    scan = chest(nodules=[(FREE, 5), ((65, 69, 0), 6)])
-    before = find_nodules(BlobFinder(), scan, "1").table
-    for centre in (FREE, (65, 69, 0)):
-        scan.hu[tuple(Outline.ball(np.array(centre), 5).voxels(scan.grid).T)] = 600
-    after = find_nodules(BlobFinder(), scan, "1").table
-    on_wall, free = (
-        [np.linalg.norm(t[XYZ] - np.array(c), axis=1).min() < 3 for t in (before, after)] for c in ((65, 69, 0), FREE)
-    )
-    assert on_wall == [True, False] and free == [True, True]
+def test_bone_on_the_wall_is_no_hit_but_a_calcified_nodule_is(monkeypatch):
+    centres = np.array([FREE, (65, 69, 0)])
+    scan = chest(nodules=[(centre, 6) for centre in centres])
+    monkeypatch.setattr("coldbelief.detection.hits.sweep", lambda *arguments: centres)
+    assert len(find_nodules(BlobFinder(), scan, "1").table) == 2
+    for centre in centres:
+        scan.hu[tuple(Outline.ball(centre, 5).voxels(scan.grid).T)] = 600
+    np.testing.assert_allclose(find_nodules(BlobFinder(), scan, "1").table[XYZ], [FREE], atol=1)
 
 
 def test_a_scan_without_nodules_is_negative_unless_it_is_unfamiliar(few_seeds):

@@ -77,13 +77,17 @@ def find_nodules(
     classifier = PatchClassifier.of(model, positive)
     given = None if candidates is None else pd.DataFrame(candidates)
     rows: dict[str, pd.Index] = {}
+    in_lungs = np.empty((0, 3))
     with reproducible_threads():
         if given is None:
-            hits = search(classifier, scan, find_lungs(scan))
+            lungs = find_lungs(scan)
+            hits = search(classifier, scan, lungs)
+            in_lungs = scan.grid.to_world(np.argwhere(lungs.cells) * lungs.block)
         else:
             hits, rows = _judge_candidates(classifier, scan, given)
         ratings = {} if malignancy is None else {"malignancy_score": _rate(malignancy, scan, hits)}
     points = np.reshape([hit.point for hit in hits], (-1, 3))
+    examined = points if hits else in_lungs
     classes = np.array([str(name) for name in model.classes_])
     probabilities = softmax(np.reshape([hit.logits for hit in hits], (-1, len(classes))), axis=1)
     is_found = probabilities[:, classifier.column] >= classifier.threshold
@@ -106,7 +110,7 @@ def find_nodules(
         [_picture(scan, classifier.cut, point) for point in points[:N_PICTURES]],
         classifier.threshold,
         int(is_found.sum()),
-        classifier.reason_to_decline(scan, points) if hits else NO_LUNG,
+        classifier.reason_to_decline(scan, examined) if len(examined) else NO_LUNG,
     )
 
 

@@ -81,7 +81,7 @@ class ScanJob(Job):
         hits = found.table.copy()
         hits.insert(list(hits).index("diameter_mm"), SERIES, self.series)
         results = hits.filter(regex="^(prediction$|p_)")
-        best = results.iloc[0].to_dict() if len(hits) else {}
+        best = results.iloc[0].to_dict() if len(hits) else {"prediction": _other_class(model)}
         if found.status != OK:
             hits[[*results, *hits.filter(["malignancy_score"])]] = None
         row = {"status": found.status, **best, "reason": found.reason}
@@ -100,6 +100,10 @@ class ScanJob(Job):
         yield "mrk.json", slicer.markups(found, positive)
         for rank, picture in enumerate(found.pictures, 1):
             yield f"hit{rank:02}.png", draw_hit(picture)
+
+
+def _other_class(model: ConvDBNClassifier) -> str:
+    return next(str(name) for name in model.classes_ if name != model.positive_)
 
 
 def output_stems(names: Iterable[str]) -> list[str]:
