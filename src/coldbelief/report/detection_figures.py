@@ -4,13 +4,17 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from coldbelief.metrics.froc import RATES
+from coldbelief.report.diagnosis_figures import annealer
 from coldbelief.report.drawing import COLOURS, as_svg, number_log_axis
 from coldbelief.studies.scan_results import ScanResult
 
 
 def draw_all(result: ScanResult) -> dict[str, str]:
     """Draw every figure, and return its SVG text by name. Without nodules there is no curve."""
-    return {"froc": froc(result)} if result.metrics["test"]["n_nodules"] else {}
+    figures = {"froc": froc(result)} if result.metrics["test"]["n_nodules"] else {}
+    if any("beta" in layer["history"] for layer in result.model.pretraining_):
+        figures["annealer"] = annealer(result.model.pretraining_)
+    return figures
 
 
 @as_svg
