@@ -49,7 +49,7 @@ def train_and_test(
         raise InputError(f"{data.source} has the scans of one patient, and training and testing each need their own.")
     parts = _parts(data, is_test, recipe.seed)
     with opened(recipe.chosen_sampler):
-        detector, tested = _train_and_search(annotations, cut, recipe, checkpoint, (0, parts))
+        detector, tested = _train_and_search(annotations, cut, recipe, checkpoint, (test_fold, parts))
     description = f"{held} for testing, and an eighth of the rest for validation"
     result = assemble("Training", annotations, tested, [detector], description, recipe.seed, pd.Series(parts))
     return result, _for_keeping(data, detector, parts)
@@ -123,7 +123,7 @@ def _parts(data: Dataset, is_test: np.ndarray, seed: int) -> np.ndarray:
 
 
 def _train_and_search(
-    annotations: Annotations, cut: PatchCut, recipe: Recipe, checkpoint: Path, job: tuple[int, np.ndarray]
+    annotations: Annotations, cut: PatchCut, recipe: Recipe, checkpoint: Path, job: tuple[int | None, np.ndarray]
 ) -> tuple[Detector, list[Tested]]:
     fold, parts = job
     folder = checkpoint / f"fold{fold}"
