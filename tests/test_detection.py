@@ -224,7 +224,7 @@ def annotate(folder, rows, **asked):
 
 def test_annotations_cover_every_scan_of_their_folder(folder):
     (folder / "annotations_excluded.csv").write_text(HEADER + "b,1,2,3,-1\nelsewhere,0,0,0,-1\n")
-    read = annotate(folder, "a,-70,-20,0,12\na,60,0,0,5\nc,-70,-20,0,12\nelsewhere,0,0,0,4\n")
+    read = annotate(folder, "a,-70,-20,0,12\na,60,0,0,5\nc,-70,-20,0,12\n1.3.6.1.4.1.9,0,0,0,4\n")
     assert [(len(scan.nodules), len(scan.excluded)) for scan in read.scans] == [(2, 0), (0, 1), (1, 0)]
     assert read.data.rows[["seriesuid", "fold"]].values.tolist() == [["a", 0], ["b", 0], ["c", 3]]
     assert "1 annotated scans" in read.data.cautions[0]
@@ -236,7 +236,7 @@ def test_annotations_cover_every_scan_of_their_folder(folder):
 @pytest.mark.parametrize(
     ("rows", "asked", "message"),
     [
-        ("a,0,0,0,5\nB.mha,0,0,0,5\n", {}, "line 3.*nearly one"),
+        ("a,0,0,0,5\nB.mha,0,0,0,5\n", {}, "line 3.*such as 'b'"),
         ("x,0,0,0,5\n", {}, "line 2.*no file's stem"),
         ("a,0,0,0,0\n", {}, "line 2.*diameter"),
         ("a,0,0,500,5\n", {}, "line 2.*outside"),

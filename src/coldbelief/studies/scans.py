@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 
 from coldbelief.data.ct import PatchCut
-from coldbelief.data.ct.annotations import WITH_NODULES, Annotations
+from coldbelief.data.ct.annotations import UID_PATTERN, WITH_NODULES, Annotations
 from coldbelief.data.ct.candidates import SERIES
 from coldbelief.data.dataset import Dataset
 from coldbelief.data.splits import PAPER_SHARES, VALIDATION_SHARE, deal_folds, given_folds, in_fold, most_folds
@@ -32,7 +32,7 @@ _NOT_FOR_SCANS = (
     *("positive", "background", "merge", "sensitivity", "horizons"),
 )
 # Unlike a hospital's own numbers, these names mean the same scan or patient everywhere.
-_UNIVERSAL_NAME = re.compile(r"\d+(\.\d+){5,}|LIDC-IDRI-\d{4}", re.IGNORECASE)
+_UNIVERSAL_NAME = re.compile(rf"{UID_PATTERN}|LIDC-IDRI-\d{{4}}", re.IGNORECASE)
 
 
 def train_and_test(

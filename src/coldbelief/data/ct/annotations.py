@@ -9,7 +9,6 @@ from typing import ClassVar
 import numpy as np
 import pandas as pd
 
-from coldbelief.data.ct import volumes
 from coldbelief.data.ct.candidates import COORDINATES, SERIES, Candidates, is_candidate_table, scans_named
 from coldbelief.data.ct.scan_files import ScanFile, find_scans, series_names
 from coldbelief.data.dataset import Columns, Dataset
@@ -21,6 +20,7 @@ from coldbelief.progress import track
 
 DIAMETER = "diameter_mm"
 WITH_NODULES, WITHOUT = "nodules", "none"
+UID_PATTERN = r"\d+(?:\.\d+){5,}"
 _LARGEST_DIAMETER_MM = 300
 _SUBSET = re.compile(r"subset(\d{1,3})")
 _OPTIONS = ("scans", "group", "window", "spacing")
@@ -126,20 +126,19 @@ def _rows_by_scan(findings: Candidates, named: dict[str, ScanFile], files: list[
 
 
 def _check_names(nodules: Candidates, named: dict[str, ScanFile], files: list[ScanFile], folder: Path) -> None:
-    """Refuse a table of other scans, and a misspelt name, whose scan would pass for one without nodules."""
+    """Refuse a table of other scans, and a name that may be misspelt, whose scan would pass for one without nodules.
 
-    def loosely(name: str) -> str:
-        return reading.plain(Path(name).name[: -len(volumes.suffix_of(Path(name))) or None])
-
+    Nobody types a series UID, so one that is absent only means that the folder holds a part of the data.
+    """
     source, series = nodules.source, nodules.series
     is_absent = ~series.isin(list(named))
-    if not is_absent.any():
-        return
-    aliases = {loosely(alias) for file in files for alias in file.read_aliases()[1:]}
-    is_misspelt = is_absent & series.map(loosely).isin(aliases)
     problem = f"is no file's stem, folder's name or series UID in {folder}"
-    columns.refuse_rows(source, series, is_misspelt, f"{problem}, but is nearly one")
     columns.refuse_rows(source, series, is_absent & (not named), problem)
+    annotated = set(named.values())
+    if unnamed := [file.short_name for file in files if file not in annotated]:
+        is_doubtful = is_absent & ~series.str.fullmatch(UID_PATTERN).astype(bool)
+        advice = f"If it means a scan such as {unnamed[0]!r}, correct it, and otherwise remove its rows"
+        columns.refuse_rows(source, series, is_doubtful, f"{problem}. {advice}")
 
 
 def _cautions(nodules: Candidates, named: dict[str, ScanFile], folder: Path) -> Iterator[str]:
