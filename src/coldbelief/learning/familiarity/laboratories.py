@@ -25,7 +25,8 @@ _DECISIVE = 4.0
 class _Check(NamedTuple):
     """A kind of region. Its limit is ``margin`` times a ``quantile`` of the distances of rows that it never saw.
 
-    Whatever those are, the limit is at least ``least_limit``, and keeps the share ``least_kept`` of the fitted rows.
+    Whatever those are, the limit is at least ``least_limit``, and ``margin`` times the quantile ``least_kept`` of
+    the fitted rows' own distances.
     """
 
     region: type[Region]
@@ -72,7 +73,7 @@ class Laboratory:
             check = _CHECKS[name]
             region = check.region.fit(rows)
             limit = check.limit(region.distance(held[name]), n_held_cases)
-            floor = float(np.quantile(region.distance(rows), check.least_kept))
+            floor = check.margin * float(np.quantile(region.distance(rows), check.least_kept))
             regions[name] = replace(region, limit=limit.clamp(min=floor))
         return cls(regions)
 
