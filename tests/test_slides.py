@@ -86,7 +86,7 @@ def test_patients_labels_alone_find_a_small_tumour(cli, cohort, slide_run, tmp_p
 
 def test_slides_without_labels_join_pretraining(cli, cohort, tmp_path, monkeypatch):
     opened, counts, fit = set(), [], DBNClassifier.fit
-    sampled = "coldbelief.estimators.tile_dbn.open_tiles"
+    sampled = "coldbelief.estimators.tiles.sampling.open_tiles"
     monkeypatch.setattr(sampled, lambda slide, form: opened.add(slide.path) or open_tiles(slide, form))
 
     def counting(self, X, *arguments, **keywords):

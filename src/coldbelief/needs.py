@@ -41,7 +41,7 @@ class ImageFormat:
 
 
 class Needs(NamedTuple):
-    """A model takes either named ``features`` or images in an ``image_format``.
+    """A model takes named ``features``, images in an ``image_format``, or bags of tiles with ``tile_width`` features.
 
     Attributes
     ----------
@@ -61,3 +61,4 @@ class Needs(NamedTuple):
     image_format: ImageFormat | None = None
     pools_images: bool = False
     centred: bool = False
+    tile_width: int | None = None

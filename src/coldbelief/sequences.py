@@ -10,7 +10,10 @@ from typing import Any, Protocol, Self, runtime_checkable
 import numpy as np
 import pandas as pd
 
+from coldbelief.errors import InputError
 from coldbelief.needs import ImageFormat
+
+_TILES_AT_ONCE = 512
 
 Mapper = Callable[[Callable[[Any], Any], Iterable[Any]], Iterator[Any]]
 """A function like `map`, which may work on several items at once."""
@@ -35,6 +38,29 @@ class ImageReader(ABC):
         return hashlib.sha256(np.ascontiguousarray(self.read(key)).data).digest()
 
 
+class BagReader(ImageReader):
+    """A place that keeps slides as the features of their tiles. It reads arrays of shape (tiles, features)."""
+
+    @abstractmethod
+    def mean(self, key: Any) -> np.ndarray:
+        """Return a slide's `mean_tile`, without reading it again."""
+
+
+def mean_tile(tiles: Any, name: str) -> np.ndarray:
+    """Average the rows of any array, a few at a time. One that has NaN or infinity is refused by its ``name``."""
+    import torch  # it widens half floats many times faster than NumPy
+
+    total = np.zeros(tiles.shape[1])
+    for start in range(0, len(tiles), _TILES_AT_ONCE):
+        chunk = np.require(tiles[start : start + _TILES_AT_ONCE], tiles.dtype.newbyteorder("="), ["C", "W"])
+        rows = torch.from_numpy(chunk).float()
+        total += rows.sum(0).numpy()
+        if not np.isfinite(total).all():
+            tile = start + int(rows.isfinite().all(1).int().argmin())
+            raise InputError(f"{name} contains NaN or infinity, first in tile {tile}.")
+    return (total / len(tiles)).astype(np.float32)
+
+
 @dataclass(frozen=True, eq=False)
 class _Given(ImageReader):
     """Reads from an array, a list, a PyTorch data set or any other sequence of the caller's."""
@@ -47,7 +73,7 @@ class _Given(ImageReader):
 
 @dataclass(frozen=True, eq=False)
 class Images:
-    """A sequence of images that are read one at a time. ``mpp`` has each one's microns a pixel, or NaN."""
+    """A sequence of images, or of bags, read one at a time. ``mpp`` has each one's microns a pixel, or NaN."""
 
     reader: ImageReader
     keys: np.ndarray

@@ -118,9 +118,7 @@ def train(
 @_command(ROWS | only(SCORING, "background", "horizons") | {"trained_mpp": options.TrainedMpp} | MACHINES)
 def predict(
     run: options.Run,
-    inputs: Annotated[
-        list[Path], typer.Argument(metavar="INPUT...", help="Images, slides, CT scans, folders, tables or .npz files.")
-    ],
+    inputs: options.Inputs,
     out: Annotated[Path, typer.Option(help="The CSV file to write.")],
     heatmaps: Annotated[Path | None, typer.Option(metavar="DIR", help="Also draw each slide's heat map here.")] = None,
     overlap: Annotated[float, typer.Option(min=0, max=0.9, help="The share by which a slide's tiles overlap.")] = 0.0,
@@ -134,10 +132,37 @@ def predict(
             trained_mpp=given["trained_mpp"], candidates=candidates, horizons=given["horizons"],
             background=given["background"],
         )  # fmt: skip
-    counts = table["status"].value_counts()
-    typer.echo(f"Wrote {len(table)} rows to {out}: {', '.join(f'{n} {status}' for status, n in counts.items())}.")
-    if "unreadable" in counts:
-        raise typer.Exit(terminal.SOME_UNREADABLE)
+    terminal.count_statuses(table["status"], out)
+
+
+@_command(ROWS | {"trained_mpp": options.TrainedMpp} | MACHINES)
+def embed(
+    run: options.Run,
+    inputs: options.Inputs,
+    out: Annotated[Path, typer.Option(help="The .npz file to write, with path, status and features.")],
+    tiles: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Also write each slide's tile features here.")
+    ] = None,
+    **given: Any,
+) -> None:
+    """Write a trained model's features of each input. An unreadable one gets NaN, and exit status 1."""
+    with _running(given):
+        columns = _gather(workflows.Columns, given)
+        arrays = _workflow("embed")(run, inputs, out, columns, tiles=tiles, trained_mpp=given["trained_mpp"])
+    terminal.count_statuses(arrays["status"], out)
+
+
+@_command(only(SCORING, "positive") | {"merge": options.Merge, "seed": options.ResamplingSeed})
+def diff(
+    run_a: Annotated[Path, typer.Argument(metavar="RUN_A", help="A folder that train, crossval or evaluate wrote.")],
+    run_b: Annotated[Path, typer.Argument(metavar="RUN_B", help="Another, which is subtracted from the first.")],
+    out: options.Out,
+    **given: Any,
+) -> None:
+    """Compare two runs on the cases that both tested, with paired intervals."""
+    with terminal.running():
+        metrics = _workflow("diff")(run_a, run_b, out, _gather(workflows.Recipe, given))
+    terminal.summarise_difference(metrics, out)
 
 
 @_command(ROWS | OUTCOMES | SCORING | {"merge": options.Merge, "trained_mpp": options.TrainedMpp} | MACHINES)

@@ -40,10 +40,15 @@ def only(group: dict[str, Any], *names: str) -> dict[str, Any]:
 Data = Annotated[
     Path,
     typer.Argument(
-        metavar="DATA", help="Class folders; a table of images, slides, CT candidates or features; an .npz; or MNIST."
+        metavar="DATA",
+        help="Class folders; a table of images, slides, tile features, CT candidates or features; an .npz; or MNIST.",
     ),
 ]
 Run = Annotated[Path, typer.Argument(metavar="RUN", help="A run folder, or a model file.")]
+Inputs = Annotated[
+    list[Path],
+    typer.Argument(metavar="INPUT...", help="Images, slides, tile features, CT scans, folders, tables or .npz files."),
+]
 Out = Annotated[Path, typer.Option(help="The folder for the results.")]
 TestFold = Annotated[int | None, typer.Option(help="Keep this fold of the data's fold column for testing.")]
 
@@ -106,4 +111,5 @@ MACHINES = {
 }
 STUDY = ROWS | OUTCOMES | PREDICTORS | MODEL | MACHINES
 Merge = _option(list[str], "Score classes as one, as in cancer=adenocarcinoma,squamous. May be repeated.")
+ResamplingSeed = _option(int, "Fixes the resamples. Default: 0.", min=0, max=2**31)
 TrainedMpp = positive_number("Microns a pixel of the training images, if the model does not record them.")

@@ -1,7 +1,8 @@
 """What a command shows while it runs, and how it ends."""
 
 import logging
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
@@ -75,6 +76,27 @@ def summarise(metrics: dict[str, Any], out: Path) -> None:
         typer.echo(f"Pre-trained on the chip: {chip}")
     if metrics["chip_contributed"] is False:
         typer.echo("The chip contributed nothing: its reads were rejected, or were no better than random bits.")
+    typer.echo(f"Report: {out / 'report.html'}")
+
+
+def count_statuses(statuses: Iterable[str], out: Path) -> None:
+    """Say how many rows of each status were written, and end with a status of its own if any is unreadable."""
+    counts = Counter(statuses)
+    listing = ", ".join(f"{count} {status}" for status, count in counts.most_common())
+    typer.echo(f"Wrote {counts.total()} rows to {out}: {listing}.")
+    if "unreadable" in counts:
+        raise typer.Exit(SOME_UNREADABLE)
+
+
+def summarise_difference(metrics: dict[str, Any], out: Path) -> None:
+    """Print the headline figures of two runs, and their difference."""
+    runs, measure = metrics["runs"], metrics["measure"]
+    typer.echo(f"{metrics['test']['n']} test cases are in both runs.")
+    typer.echo(f"A, {runs['a']['name']}: {_headline(metrics['test'], measure)}")
+    typer.echo(f"B, {runs['b']['name']}: {_headline(metrics['baselines']['b'], measure)}")
+    typer.echo(f"A minus B: {_headline(metrics['differences']['b'], measure)}")
+    for caution in metrics["cautions"]:
+        typer.echo(caution)
     typer.echo(f"Report: {out / 'report.html'}")
 
 

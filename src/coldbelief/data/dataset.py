@@ -6,7 +6,7 @@ from typing import ClassVar, Protocol
 
 import pandas as pd
 
-from coldbelief.sequences import Images
+from coldbelief.sequences import BagReader, Images
 
 BY = "by "
 
@@ -96,6 +96,10 @@ class Dataset:
         Whether the groups are known to be people, so that a report may call them patients.
     where : tuple of str
         The conditions that selected the rows.
+    n_listed : int or None
+        The number of rows before those conditions.
+    characteristics : DataFrame or None
+        The cells of any columns such as age and sex, which describe the cohort whether or not the model takes them.
     cautions, copies
         Warnings and counts of copies, for the report.
     """
@@ -117,10 +121,17 @@ class Dataset:
     groups_are_patients: bool = False
     where: tuple[str, ...] = ()
     partly_labelled: bool = False
+    n_listed: int | None = None
+    characteristics: pd.DataFrame | None = None
 
     @property
     def holds_images(self) -> bool:
         return isinstance(self.inputs, Images)
+
+    @property
+    def holds_bags(self) -> bool:
+        """Whether the ``images`` are slides in the form of tile features."""
+        return isinstance(self.inputs, Images) and isinstance(self.inputs.reader, BagReader)
 
     @property
     def images(self) -> Images:

@@ -5,18 +5,17 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from coldbelief.data.images import find_images
 from coldbelief.data.tables.columns import SPLIT_NAMES
 from coldbelief.data.targets import MIN_GROUPS
 from coldbelief.errors import InputError
 
 
-def folder_table(folder: Path) -> pd.DataFrame:
-    """The table that the folder stands for, with paths relative to it.
+def folder_table(folder: Path, files: list[Path]) -> pd.DataFrame:
+    """Return the table that the folder's ``files`` stand for, with paths relative to it.
 
     Folders inside the class folders are magnifications if so named, and otherwise groups, if there are enough.
     """
-    paths = [path.relative_to(folder) for path in find_images(folder)]
+    paths = [path.relative_to(folder) for path in files]
     nested = [path for path in paths if len(path.parts) > 1]
     if not nested:
         found = "its images are not in folders" if paths else "it holds no images"

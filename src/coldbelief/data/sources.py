@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import pandas as pd
 
+from coldbelief.data import bags
 from coldbelief.data.archives import Archive
 from coldbelief.data.ct import CandidatePatches, PatchCut, is_candidate_table
 from coldbelief.data.ct.patches import NO_CUT
@@ -15,7 +16,7 @@ from coldbelief.data.folders import folder_table
 from coldbelief.data.images import find_images, image_files
 from coldbelief.data.mnist import idx_files, mnist_dataset
 from coldbelief.data.tables import columns, reading
-from coldbelief.data.tables.covariates import find_kinds, read_covariates
+from coldbelief.data.tables.covariates import find_kinds, read_characteristics, read_covariates
 from coldbelief.data.tables.features import columns_named, listed_columns, unclaimed_columns
 from coldbelief.data.tables.identifiers import refuse_giveaways, site_cautions
 from coldbelief.data.tables.numbers import read_numbers
@@ -36,11 +37,15 @@ _NO_PATHS = (
 
 
 class _Listing(NamedTuple):
-    """The cells of the selected rows as text, the name of each row, and their images if they have any."""
+    """The cells of the selected rows as text, the name of each row, and their images if they have any.
+
+    ``n_listed`` counts the rows before any were selected.
+    """
 
     table: pd.DataFrame
     names: pd.Series
     images: Images | None
+    n_listed: int | None = None
 
 
 def read_dataset(source: Path, asked: Columns, needs: Needs | None = None, *, labelled: bool = True) -> Dataset:
@@ -103,6 +108,8 @@ def read_dataset(source: Path, asked: Columns, needs: Needs | None = None, *, la
         groups_are_patients=described.groups_are_patients,
         where=asked.where,
         partly_labelled=asked.partly_labelled,
+        n_listed=listing.n_listed,
+        characteristics=read_characteristics(table) if labelled else None,
     )
 
 
@@ -123,14 +130,17 @@ def _list(source: Path, asked: Columns, needs: Needs | None, expected: list[str 
     if needs and needs.features is not None and not labelled:
         raise InputError(f"This model takes a table of features, and {source} is not a CSV, TSV or XLSX file.")
     if suffix == ".npz":
+        if needs and needs.tile_width:
+            raise InputError(f"This model takes tile features, in a file for each slide, and {source} is an archive.")
         return _list_archive(source, asked, labelled)
     if not labelled:
         return _list_files(source, asked, needs)
     if not source.is_dir():
         raise InputError(f"{source} is not a folder, a CSV, TSV or XLSX table, or an .npz file.")
-    table, _ = select_rows(source, folder_table(source), asked.where)
+    whole = folder_table(source, _files_below(source, needs))
+    table, _ = select_rows(source, whole, asked.where)
     require_files(source, table["path"], source)
-    return _Listing(table, table["path"], image_files([source / path for path in table["path"]]))
+    return _Listing(table, table["path"], _open_files([source / path for path in table["path"]], needs), len(whole))
 
 
 def _list_table(
@@ -144,29 +154,30 @@ def _list_table(
         refuse_lost_survivors(source, whole, table, asked)
     names = _numbered(source.name, positions, table)
     if (asked.features and labelled) or (needs and needs.features is not None):
-        return _Listing(table, names, None)
+        return _Listing(table, names, None, len(whole))
     if path_column := columns.find_column(source, table, asked.path, columns.PATH_NAMES):
         paths = read_paths(source, table[path_column])
         if labelled:
             require_files(source, paths, source.parent)
-        return _Listing(table, paths, image_files([source.parent / path for path in paths]))
+        return _Listing(table, paths, _open_files([source.parent / path for path in paths], needs), len(whole))
     if labelled and is_candidate_table(table):
         patches = CandidatePatches(source, table, asked.scans or source.parent, _cut(asked, needs))
-        return _Listing(table, names, Images.read_by(patches, range(len(table))))
+        return _Listing(table, names, Images.read_by(patches, range(len(table))), len(whole))
     if needs:
         advice = " To predict CT candidates, give the scans and --candidates." if is_candidate_table(table) else ""
         raise InputError(
             f"{source} has no 'path' column. Its columns are: {columns.listed(table.columns)}. "
             f"Name the one that holds the images with --path-column.{advice}"
         )
-    return _Listing(table, names, None)
+    return _Listing(table, names, None, len(whole))
 
 
 def _list_archive(source: Path, asked: Columns, labelled: bool) -> _Listing:
     archive = Archive(source)
-    table, positions = select_rows(source, archive.table(tolerant=not labelled), asked.where)
+    whole = archive.table(tolerant=not labelled)
+    table, positions = select_rows(source, whole, asked.where)
     names = _numbered(source.name if labelled else str(source), positions, table)
-    return _Listing(table, names, Images.read_by(archive, positions))
+    return _Listing(table, names, Images.read_by(archive, positions), len(whole))
 
 
 def _list_files(source: Path, asked: Columns, needs: Needs | None) -> _Listing:
@@ -174,11 +185,33 @@ def _list_files(source: Path, asked: Columns, needs: Needs | None) -> _Listing:
     if asked.where or (needs and needs.covariates):
         wanted = "--where selects the rows of" if asked.where else "The model's covariates must come from"
         raise InputError(f"{wanted} a table, and {source} is not one.")
-    files = find_images(source) if source.is_dir() else [source]
+    files = _files_below(source, needs) if source.is_dir() else [source]
     if not files:
-        raise InputError(f"{source} holds no images.")
+        raise InputError(f"{source} holds no {'tile features' if needs and needs.tile_width else 'images'}.")
     names = pd.Series([str(file) for file in files], name="path")
-    return _Listing(pd.DataFrame(index=names.index), names, image_files(files))
+    return _Listing(pd.DataFrame(index=names.index), names, _open_files(files, needs))
+
+
+def _files_below(folder: Path, needs: Needs | None) -> list[Path]:
+    """List the files that a model takes. For a new one, tile features win over the thumbnail that each may have."""
+    features = bags.find_feature_files(folder)
+    if needs and needs.tile_width:
+        return features
+    if features and len(features) >= len(images := find_images(folder, quiet=True)) and not (needs and images):
+        return features
+    return find_images(folder)
+
+
+def _open_files(files: list[Path], needs: Needs | None) -> Images:
+    """Take files as tile features if the model needs those, or if most are named as such, and otherwise as images."""
+    are_features = [file.suffix.lower() in bags.SUFFIXES for file in files]
+    if needs is None:
+        return bags.feature_files(files) if 2 * sum(are_features) > len(files) else image_files(files)
+    if needs.tile_width:
+        return bags.feature_files(files)
+    if all(are_features):
+        raise InputError(f"{files[0]} holds tile features, but this model was trained on images and needs those.")
+    return image_files(files)
 
 
 def _numbered(name: str, positions: Iterable[int], table: pd.DataFrame) -> pd.Series:

@@ -260,6 +260,23 @@ class ConvDBNClassifier(StackClassifier):
         check_is_fitted(self)
         return self._read_tiles(slide).map
 
+    def transform(self, X: Any) -> np.ndarray:
+        """Return the statistics of the filters' activity. A slide gets the mean of its tiles', or NaN if it has none."""
+        check_is_fitted(self)
+        if not holds_slides(X):
+            return self.scorer_.describe_images(Images.of(X))
+        cases = Cases.of(X)
+        means = []
+        for case in range(len(cases)):
+            features = np.concatenate([self.tile_features(slide)[1] for slide in cases.slides_of(case)])
+            means.append(features.mean(axis=0, dtype=float) if len(features) else np.full(features.shape[1], np.nan))
+        return np.stack(means)
+
+    def tile_features(self, slide: SlideLike) -> tuple[np.ndarray, np.ndarray]:
+        """Return the corner of each tile of tissue, and what `transform` gives for it."""
+        check_is_fitted(self)
+        return self.scorer_.describe_slide(slide)
+
     def sweep(self, image: np.ndarray) -> Sweep:
         """Score every patch of one image, in a single orientation. The image has the training patches' scale."""
         check_is_fitted(self)

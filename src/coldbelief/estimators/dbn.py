@@ -197,6 +197,15 @@ class DBNClassifier(StackClassifier, DenseStack):
         logits, reasons = self._judged_logits(self._validate(X))
         return Assessment(softmax(logits, axis=1), reasons)
 
+    def transform(self, X: Any) -> np.ndarray:
+        """Return the activity of the last hidden layer. A bag gets the mean of its tiles'."""
+        check_is_fitted(self, "blend_")
+        return self._examples(self._validate(X)).mean_outputs(self.network_.features)
+
+    @property
+    def n_features_out_(self) -> int:
+        return self.network_.weights[-1].shape[1]
+
     def plain_features(self, X: Any) -> PlainFeatures:
         """Return the standardised rows of a data frame, for the baseline."""
         chunks = (X.iloc[start : start + ROWS_AT_ONCE].to_numpy() for start in range(0, len(X), ROWS_AT_ONCE))

@@ -17,7 +17,7 @@ from coldbelief.estimators.constraints import Interval
 from coldbelief.estimators.dense_stack import DenseStack
 from coldbelief.estimators.protocols import Forecast, Regressors
 from coldbelief.grouping import deal
-from coldbelief.learning.bags import Bags, sample_of
+from coldbelief.learning.bags import Bags, means_of, sample_of
 from coldbelief.learning.batches import stream, updates_per_epoch
 from coldbelief.learning.checkpoint import Checkpoint, Tensors, nest, unnest
 from coldbelief.learning.familiarity.correction import Correction
@@ -27,22 +27,22 @@ from coldbelief.learning.rows import as_table
 from coldbelief.learning.threads import reproducible_threads
 from coldbelief.needs import Needs
 from coldbelief.survival.clinical import Covariates
-from coldbelief.survival.cox import Outcomes, blend, ridge_cox, survival_curves
+from coldbelief.survival.cox import Outcomes, ridge_cox, survival_curves
 from coldbelief.survival.hazards import (
     N_FOLDS,
-    USUAL_WEIGHTS,
     Committee,
     CoxTask,
     averaging_gain,
+    earned_blend,
     linear_members,
     out_of_fold,
 )
 from coldbelief.survival.ranks import Ranks
+from coldbelief.survival.score import FeatureScore
 
 _ROWS_A_BATCH, _BAGS_A_BATCH = 256, 32
 _TILES_AT_ONCE = 4096
-_ARRAYS = ("linear_", "blend_", "covariate_weights_", "times_", "baseline_hazard_")
-_NUMBERS = ("feature_centre_", "feature_spread_", "risk_cut_")
+_ARRAYS = ("covariate_weights_", "times_", "baseline_hazard_")
 
 
 class DBNSurvival(DenseStack):
@@ -50,7 +50,8 @@ class DBNSurvival(DenseStack):
 
     Features become ranks, and their gaps the median. The training rows are dealt into five folds, and a network and
     a ridge regression learn without each. A last Cox model weighs their scores of the rows that they never saw
-    beside the covariates, so features count for only as much as they predict.
+    beside the covariates, so features count for only as much as they predict. Unless the networks clearly add to
+    the regression there, they get no weight, and the model is a ridge Cox model.
 
     Parameters
     ----------
@@ -72,6 +73,8 @@ class DBNSurvival(DenseStack):
     ----------
     risk_cut_ : float
         The median risk of the training rows.
+    uses_networks_ : bool
+        Whether the networks have any part in the risk.
     times_, baseline_hazard_ : ndarray
         The training rows' event times, and the cumulative hazard by each at a risk of zero.
     rbms_, pretraining_
@@ -87,8 +90,7 @@ class DBNSurvival(DenseStack):
     }
 
     task = "prognosis"
-    linear_: np.ndarray
-    blend_: np.ndarray
+    covariate_weights_: np.ndarray
 
     def __init__(
         self,
@@ -127,7 +129,7 @@ class DBNSurvival(DenseStack):
             raise InputError("Training needs events in at least two rows of different groups, not in one sample alone.")
         self.covariates_ = Covariates.fit(table, self._covariate_names, outcomes)
         design, penalty = self.covariates_.design(table)
-        summary = features.means() if isinstance(features, Bags) else features
+        summary = means_of(features)
         seed, folder = self._seed_and_checkpoint(checkpoint, summary, design, outcomes.time, outcomes.event, groups)
         self.ranks_ = Ranks.fit(summary)
         self._fit_ranges(features if self.takes_bags_ else self._measurements(features, table), groups)
@@ -135,14 +137,18 @@ class DBNSurvival(DenseStack):
         with threadpool_limits(1, "blas"), reproducible_threads():
             folds = deal(groups, outcomes.event, [1 / N_FOLDS] * N_FOLDS, seed)
             unexplained = outcomes.given(design @ ridge_cox(design, outcomes, penalty))
-            members = self._fit_members(features, self.ranks_(summary), unexplained, folds, seed, folder)
+            ranked = self.ranks_(summary)
+            networks, network_scores = self._fit_networks(features, ranked, unexplained, folds, seed, folder)
+            linear = linear_members(ranked, folds, unexplained) if networks else np.zeros((0, N_FOLDS))
+            members = [network_scores, ranked @ linear]
             held_out = np.column_stack([out_of_fold(scores, folds) for scores in members])
-            weights = blend(held_out, USUAL_WEIGHTS, design, outcomes, penalty)[0]
-        self.blend_, self.covariate_weights_ = np.split(weights, [len(members)])
-        self.blend_ = self.blend_ * [averaging_gain(scores) for scores in members]
-        risk = self.blend_ @ members.mean(axis=2)
-        self.feature_centre_, self.feature_spread_ = float(risk.mean()), float(risk.std()) or 1.0
-        self.risk_cut_ = float(np.median(risk - self.feature_centre_ + design @ self.covariate_weights_))
+            weights = earned_blend(held_out, design, outcomes, penalty)
+        network_weight, linear_weight = weights[:2] * [averaging_gain(scores) for scores in members]
+        risk = network_weight * members[0].mean(axis=1) + linear_weight * members[1].mean(axis=1)
+        centre, spread = float(risk.mean()), float(risk.std()) or 1.0
+        self.score_ = FeatureScore(linear_weight * linear.mean(axis=1), networks, network_weight, centre, spread)
+        self.covariate_weights_ = weights[2:]
+        self.risk_cut_ = float(np.median(risk - centre + design @ self.covariate_weights_))
         self.times_ = outcomes.event_times
         self.baseline_hazard_ = outcomes.baseline_hazard(np.c_[held_out, design] @ weights)
         return self
@@ -179,6 +185,14 @@ class DBNSurvival(DenseStack):
         corrected = self.laboratories_.corrected(risk[:, None], lambda: rows, laboratory)
         return forecast._replace(reason=reasons).with_risk(corrected[:, 0])
 
+    def transform(self, X: Any) -> np.ndarray:
+        """Return the last hidden layers of the five networks, side by side. A bag gets the mean of its tiles'."""
+        features, table = self._split(X)
+        if self.score_.networks is None:
+            return np.empty((len(table), 0))
+        inputs = features if self.takes_bags_ else self._ranked(features)
+        return self._examples(inputs).mean_outputs(self.score_.networks.features)
+
     def adapt(self, X: Any, y: Any, groups: Any = None, *, X_unlabelled: Any = None) -> Self:
         """Return a copy of the model that also knows these rows' hospital, with its risks recalibrated there."""
         features, table = self._split(X)
@@ -211,6 +225,18 @@ class DBNSurvival(DenseStack):
         check_is_fitted(self)
         kinds, names = self.covariates_.kinds, self._column_names
         return Needs(None if names is None else [name for name in names if name not in kinds], kinds)
+
+    @property
+    def n_features_out_(self) -> int:
+        return 0 if self.score_.networks is None else N_FOLDS * int(self.hidden_layer_sizes[-1])
+
+    @property
+    def feature_spread_(self) -> float:
+        return self.score_.spread
+
+    @property
+    def uses_networks_(self) -> bool:
+        return bool(self.score_.network_weight)
 
     def tile_evidence(self, features: Any) -> np.ndarray:
         """Return the features' part of the risk for each tile on its own, of shape (tiles, 1)."""
@@ -266,41 +292,35 @@ class DBNSurvival(DenseStack):
 
     def _ranked(self, features: Any) -> np.ndarray:
         """Rank the features for a linear model, to which a bag is its mean tile."""
-        return self.ranks_(features.means() if isinstance(features, Bags) else features)
+        return self.ranks_(means_of(features))
 
-    def _fit_members(
+    def _fit_networks(
         self, features: Any, ranked: np.ndarray, outcomes: Outcomes, folds: np.ndarray, seed: int, folder: Checkpoint
-    ) -> np.ndarray:
+    ) -> tuple[Committee | None, np.ndarray]:
+        """Train a network without each fold, and also return their scores, of shape (rows, folds)."""
         if not ranked.shape[1]:
             self.rbms_, self.pretraining_, self.validation_losses_ = [], [], []
-            self.mean_, self.scale_, self.linear_ = np.zeros(0), np.ones(0), np.zeros((0, N_FOLDS))
-            return self._members(features, ranked)
+            self.mean_, self.scale_ = np.zeros(0), np.ones(0)
+            return None, np.zeros((len(ranked), N_FOLDS))
         inputs = features if self.takes_bags_ else ranked
         sample = sample_of(inputs)
         self._pretrain(sample, seed, folder, gaussian=True)
-        self.network_, rng = Committee(self._sizes(1)), stream(seed, "start")
-        for member in self.network_:
+        networks, rng = Committee(self._sizes(1)), stream(seed, "start")
+        for member in networks:
             self._initialise(member, sample, rng)
             member.weights[-1].data.zero_()
         batch_size = _BAGS_A_BATCH if self.takes_bags_ else _ROWS_A_BATCH
         rate = min(0.02, 0.5 / ranked.shape[1]) if isinstance(self.learning_rate, str) else self.learning_rate
         n_updates = self.max_epochs * max(updates_per_epoch(len(ranked), batch_size), 10)
-        task = CoxTask(self._examples(inputs), outcomes, folds, self._usual_dropout())
+        checked = self._examples(inputs.thinned() if self.takes_bags_ else inputs)
+        task = CoxTask(self._examples(inputs), checked, outcomes, folds, self._usual_dropout())
         schedule = Schedule(n_updates, batch_size, rate, self.weight_decay)
-        self.validation_losses_ = finetune(self.network_, task, schedule, seed, self._later_checkpoint(folder))
-        self.linear_ = linear_members(ranked, folds, outcomes)
-        return self._members(features, ranked)
-
-    def _members(self, features: Any, ranked: np.ndarray) -> np.ndarray:
-        """Return the networks' scores and the regressions', of shape (2, rows, folds)."""
-        linear = ranked @ self.linear_
-        if not ranked.shape[1]:
-            return np.stack([linear, linear])
-        with reproducible_threads():
-            return np.stack([self._examples(features if self.takes_bags_ else ranked).outputs(self.network_), linear])
+        self.validation_losses_ = finetune(networks, task, schedule, seed, self._later_checkpoint(folder))
+        return networks, task.examples.outputs(networks)
 
     def _feature_part(self, features: Any) -> np.ndarray:
-        return self.blend_ @ self._members(features, self._ranked(features)).mean(axis=2) - self.feature_centre_
+        ranked = self._ranked(features)
+        return self.score_(ranked, self._examples(features if self.takes_bags_ else ranked))
 
     def _settings(self) -> dict[str, Any]:
         return super()._settings() | {"covariates": self._covariate_names or None}
@@ -309,20 +329,17 @@ class DBNSurvival(DenseStack):
         tensors, fitted = self._export_stack()
         tensors |= {name: torch.tensor(getattr(self, name)) for name in _ARRAYS}
         tensors |= {"quantiles": torch.tensor(self.ranks_.quantiles)}
-        tensors |= nest(network=self.network_.state_dict()) if len(self.mean_) else {}
-        fitted |= {name: getattr(self, name) for name in (*_NUMBERS, "takes_bags_")}
+        tensors |= nest(score=self.score_.tensors())
+        fitted |= {"risk_cut_": self.risk_cut_, "takes_bags_": self.takes_bags_}
         return tensors, fitted | {"covariates": self.covariates_.to_json()}
 
     def _restore(self, tensors: Tensors, fitted: dict[str, Any]) -> None:
         self._restore_stack(tensors, fitted)
         for name in _ARRAYS:
             setattr(self, name, tensors[name].numpy())
-        for name in (*_NUMBERS, "takes_bags_"):
-            setattr(self, name, fitted[name])
+        self.risk_cut_, self.takes_bags_ = fitted["risk_cut_"], fitted["takes_bags_"]
         self.ranks_, self.covariates_ = Ranks(tensors["quantiles"].numpy()), Covariates.from_json(fitted["covariates"])
-        if len(self.mean_):
-            self.network_ = Committee(self._sizes(1))
-            self.network_.load_state_dict(unnest(tensors, "network"))
+        self.score_ = FeatureScore.from_tensors(unnest(tensors, "score"), self._sizes(1))
 
 
 def c_index(risk: np.ndarray, y: Any) -> float:

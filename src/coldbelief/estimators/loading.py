@@ -11,8 +11,9 @@ import torch
 import coldbelief
 from coldbelief.errors import InputError
 from coldbelief.estimators.base import FORMAT_VERSION, Estimator
+from coldbelief.imaging.encoders.backbone import FIRST_TOKEN
 from coldbelief.labels import background_class, positive_class
-from coldbelief.learning.checkpoint import Tensors, nest, read_tensors
+from coldbelief.learning.checkpoint import Tensors, nest, read_tensors, unnest
 from coldbelief.samplers.names import from_json
 
 MODEL_FILE = "model.safetensors"
@@ -65,6 +66,8 @@ def _unfitted(path: Path, description: dict[str, Any]) -> Estimator:
 
 def _from_format_1(tensors: Tensors, description: dict[str, Any]) -> Tensors:
     """Lay out a model of format 1 as format 2 does, and change its description to match."""
+    if description["estimator"] == "DBNSurvival":
+        return _survival_from_format_1(tensors, description["fitted"])
     if description["estimator"] not in ("ConvDBNClassifier", "TileDBN"):
         return tensors
     fitted = description["fitted"]
@@ -75,10 +78,26 @@ def _from_format_1(tensors: Tensors, description: dict[str, Any]) -> Tensors:
     if description["estimator"] == "ConvDBNClassifier":
         return _image_classifier_from_format_1(tensors, fitted, description["settings"]["positive"]) | familiarity
     fitted["n_unjudged"] = 0
+    if fitted["encoder"]:
+        fitted["encoder"]["pooling"] = FIRST_TOKEN
+    if description["settings"]["head"]["estimator"] == "DBNSurvival":
+        head = _survival_from_format_1(unnest(tensors, "head"), fitted["head"]["fitted"])
+        tensors = {name: each for name, each in tensors.items() if not name.startswith("head/")} | nest(head=head)
     # A model of bags learned its background. Any other lets go of one that a word within its name had chosen.
     if not fitted["reader"]["by_slide"] and _FORMAT_1_NEGATIVE.search(str(fitted["background"])):
         fitted["background"] = background_class(fitted["head"]["fitted"]["classes"]["values"])
     return tensors | familiarity
+
+
+def _survival_from_format_1(tensors: Tensors, fitted: dict[str, Any]) -> Tensors:
+    """Fold the five regressions and their weight in the blend into one."""
+    network_weight, linear_weight = tensors["blend_"].tolist()
+    figures = [network_weight, fitted["feature_centre_"], fitted["feature_spread_"]]
+    score = {
+        "linear": linear_weight * tensors["linear_"].mean(1),
+        "figures": torch.tensor(figures, dtype=torch.float64),
+    }
+    return tensors | nest(score=score | nest(networks=unnest(tensors, "network")))
 
 
 def _image_classifier_from_format_1(tensors: Tensors, fitted: dict[str, Any], asked_positive: Any) -> Tensors:

@@ -74,6 +74,9 @@ class Predictor(Protocol):
     def adapt(self, X: Any, y: Any, groups: Any = None, *, X_unlabelled: Any = None) -> Self:
         """Return a copy of the model that also knows the laboratory which these cases come from."""
 
+    def transform(self, X: ModelInputs) -> np.ndarray:
+        """Return the network's features of each case."""
+
     def set_params(self, **settings: Any) -> Self: ...
 
     def save(self, path: str | Path) -> None: ...
@@ -118,6 +121,10 @@ class SurvivalModel(Predictor, Protocol):
     @property
     def feature_spread_(self) -> float: ...
 
+    @property
+    def uses_networks_(self) -> bool:
+        """Whether the networks earned a part in the risk, beside the ridge regression."""
+
     def forecast(self, X: ModelInputs, times: Sequence[float]) -> Forecast: ...
 
     def regressors(self, X: ModelInputs) -> Regressors: ...
@@ -134,3 +141,6 @@ class ImageModel(Predictor, Protocol):
     image_format_: ImageFormat
 
     def map_tiles(self, slide: SlideLike) -> TileMap: ...
+
+    def tile_features(self, slide: SlideLike) -> tuple[np.ndarray, np.ndarray]:
+        """Return the corner of each tile of tissue, and its features."""

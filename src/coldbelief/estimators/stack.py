@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 from scipy.special import softmax
-from sklearn.base import ClassifierMixin
+from sklearn.base import ClassifierMixin, TransformerMixin
 from sklearn.utils import column_or_1d
 from sklearn.utils.multiclass import check_classification_targets
 
@@ -25,7 +25,7 @@ from coldbelief.samplers.names import name_of, opened, sampler_for
 from coldbelief.status import Assessment
 
 
-class Stack(Estimator):
+class Stack(TransformerMixin, Estimator):
     _parameter_constraints: ClassVar[dict[str, Any]] = {
         "sampler": [Sampler, str, None],
         "max_epochs": [Interval(Integral, 0, None, closed="left")],
@@ -37,6 +37,10 @@ class Stack(Estimator):
     sampler: Any
     pretraining_: list[dict[str, Any]]
     validation_losses_: list[float]
+
+    @abstractmethod
+    def transform(self, X: Any) -> np.ndarray:
+        """Return what the trained network makes of each input before its head, of shape (inputs, features)."""
 
     def _later_checkpoint(self, folder: Checkpoint, name: str = "fine-tuning") -> Checkpoint:
         return folder.within("-".join([name, *(str(getattr(self, each)) for each in self._LATER_SETTINGS)]))

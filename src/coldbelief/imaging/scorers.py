@@ -117,6 +117,25 @@ class ImageScorer(nn.Module, ABC):
         with reproducible_threads():
             return read_entry(cached(slide.cache_key(), name, score_tiles))
 
+    def describe_images(self, images: Images) -> np.ndarray:
+        """Return the statistics of each image."""
+
+        def describe(index: int) -> Arrays:
+            return self._statistics([read_formatted(images, index, self.format)])
+
+        with reproducible_threads():
+            return self._for_each(images, describe, "Describing images")["statistics"].astype(float)
+
+    def describe_slide(self, slide: SlideLike) -> tuple[np.ndarray, np.ndarray]:
+        """Return the corner and the statistics of each of a slide's tiles."""
+        with reproducible_threads():
+            found = describe_tiles(open_tiles(slide, self.format), self.format, self._statistics)
+        return found["corners"], found["statistics"]
+
+    def _statistics(self, images: list[np.ndarray]) -> Arrays:
+        floats = as_floats(np.stack(images))
+        return {"statistics": self._look(floats, self._counted(floats), are_tiles=True)[1].numpy()}
+
     def tensors(self) -> Tensors:
         """Return all that was learned."""
         own = {"blend": torch.tensor(self.blend), "ignores_glass": torch.tensor(self.ignores_glass)}

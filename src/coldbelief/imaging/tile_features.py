@@ -44,10 +44,11 @@ class EncoderSource:
     digest: str
     n_features: int
     n_embedding: int
+    pooling: str
 
     def __call__(self, images: list[np.ndarray]) -> np.ndarray:
-        encoder = load_encoder(self.name)
-        if encoder.digest != self.digest:
+        encoder = load_encoder(self.name, self.pooling)
+        if not encoder.has_digest(self.digest):
             raise ColdbeliefError(
                 f"The weights of the encoder {self.name} are not those that this model was trained with."
             )

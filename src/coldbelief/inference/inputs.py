@@ -2,6 +2,7 @@
 
 import hashlib
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property, partial
@@ -9,6 +10,7 @@ from functools import cached_property, partial
 import numpy as np
 import pandas as pd
 
+from coldbelief.data.bags import summarise
 from coldbelief.data.copies import (
     copies_of,
     find_copies,
@@ -37,7 +39,7 @@ from coldbelief.tasks import Task
 from coldbelief.tasks.recipe import Recipe
 
 _COMPARED_COLUMNS, _FINE_STEPS = 1000, 4
-_IMAGE_OPTIONS = ("image_size", "encoder", "tile_microns", "stain", "pooling", "sensitivity", "background")
+_PIXEL_OPTIONS = ("image_size", "encoder", "tile_microns", "stain", "pooling", "sensitivity")
 
 
 class Inputs(ABC):
@@ -155,6 +157,28 @@ class SlideInputs(Inputs):
         return self._cases.subset(rows)
 
 
+class BagInputs(Inputs):
+    """Making one reads every file of tile features, so a bad one is found before any training."""
+
+    unit = "slide"
+
+    def __init__(self, data: Dataset, width: int | None = None) -> None:
+        paths = data.images.keys
+        summaries = list(track("Reading tile features", map(summarise, paths), len(paths)))
+        widths = [len(summary.mean) for summary in summaries]
+        expected = width or Counter(widths).most_common(1)[0][0]
+        for path, own in zip(paths, widths, strict=True):
+            if own != expected:
+                whose = "the model takes" if width else "most of the files have"
+                raise InputError(f"{path} has {own} features a tile, where {whose} {expected}.")
+        self.digests = _as_digests(summary.digest for summary in summaries)
+        self.n_tiles = np.array([summary.n_tiles for summary in summaries])
+        self._cases = Cases(data.images, covariates=data.covariates)
+
+    def take(self, rows: np.ndarray) -> Cases:
+        return self._cases.subset(rows)
+
+
 class MixedInputs(Inputs):
     """Fields, together with images that are large enough to be tiled. Each row is scored in the way that suits it."""
 
@@ -197,9 +221,13 @@ class MixedInputs(Inputs):
 def inputs_for_training(data: Dataset, recipe: Recipe, task: Task) -> Inputs:
     """Read the inputs in the form that the recipe's model will take, and refuse options that do not suit them."""
     if recipe.layers is not None:
-        check_sizes("--layers", recipe.layers, MAX_FILTERS if data.holds_images and not recipe.encoder else MAX_UNITS)
+        has_filters = data.holds_images and not (recipe.encoder or data.holds_bags)
+        check_sizes("--layers", recipe.layers, MAX_FILTERS if has_filters else MAX_UNITS)
+    if data.holds_bags:
+        recipe.refuse(_PIXEL_OPTIONS, "tile features")
+        return BagInputs(data)
     if not data.holds_images:
-        recipe.refuse(_IMAGE_OPTIONS, "a table of features")
+        recipe.refuse((*_PIXEL_OPTIONS, "background"), "a table of features")
         return FeatureInputs(data)
     pictures = Pictures.of(data)
     is_slide = (header.is_slide if recipe.image_size else header.is_large for header in pictures.headers)
@@ -221,6 +249,10 @@ def inputs_for_training(data: Dataset, recipe: Recipe, task: Task) -> Inputs:
 
 def inputs_for_model(data: Dataset, needs: Needs) -> Inputs:
     """Read the inputs in the form that a trained model takes."""
+    if needs.tile_width and data.holds_bags:
+        return BagInputs(data, needs.tile_width)
+    if needs.tile_width:
+        raise InputError(f"The model takes tile features, which {data.source} does not hold.")
     if data.holds_images != (needs.image_format is not None):
         wanted = "features" if data.holds_images else "images"
         raise InputError(f"The model takes {wanted}, which {data.source} does not hold.")

@@ -18,7 +18,7 @@ def load_predictor(run: str | Path, trained_mpp: float | None, background: str |
         raise InputError(f"{run} holds a {type(estimator).__name__}, which predicts neither classes nor survival.")
     model = cast(Predictor, estimator)
     image_format = model.needs_.image_format
-    if image_format is None and model.needs_.features is None:
+    if image_format is None and model.needs_.features is None and model.needs_.tile_width is None:
         raise InputError(f"{run} was fitted without column names, so a table cannot be matched to it.")
     if trained_mpp is not None:
         if image_format is None or image_format.native is None or image_format.microns is not None:
@@ -30,7 +30,7 @@ def load_predictor(run: str | Path, trained_mpp: float | None, background: str |
 
 
 def _change_background(model: Predictor, background: str | None, run: str | Path) -> None:
-    if model.task != "diagnosis" or model.needs_.image_format is None:
+    if model.task != "diagnosis" or model.needs_.features is not None:
         raise InputError(f"--background is for a model that classifies images or slides, and {run} is not one.")
     classifier = cast(Classifier, model)
     chosen = background_class(classifier.classes_.tolist(), asked=background)

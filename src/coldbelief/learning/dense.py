@@ -49,14 +49,29 @@ class DenseNet(nn.Module):
                 bias.mul_(factor).clamp_(-1, 1)
             inputs = self.activate(functional.linear(inputs - centre, weights, bias))
 
-    def forward(self, rows: Tensor, dropout: Sequence[float] = (), rng: np.random.Generator | None = None) -> Tensor:
+    @torch.no_grad()
+    def set_head(self, weights: Tensor) -> None:
+        """Replace the head with a linear map of the `features`, given as each output's weights and then its bias."""
+        *_, centre = self.buffers()
+        self.weights[-1].copy_(weights[:, :-1])
+        self.biases[-1].copy_(weights[:, -1] + weights[:, :-1] @ centre.to(weights.dtype))
+
+    def features(self, rows: Tensor, dropout: Sequence[float] = (), rng: np.random.Generator | None = None) -> Tensor:
+        """Return the activity of the last hidden layer."""
         rows = rows.to(self.weights[0].device)
-        for depth, (weights, bias, centre) in enumerate(zip(self.weights, self.biases, self.buffers(), strict=True)):
-            rows = self.activate(rows) if depth else rows
-            if rng and dropout[depth]:
-                rows = rows * _mask(rows.shape, dropout[depth], rng).to(rows.device)
-            rows = functional.linear(rows - centre, weights.to(rows.dtype), bias.to(rows.dtype))
-        return rows if self.reference is None else rows - rows[:, self.reference, None]
+        for depth in range(len(self.weights) - 1):
+            rows = self.activate(self._fields(depth, rows, dropout, rng))
+        return rows
+
+    def forward(self, rows: Tensor, dropout: Sequence[float] = (), rng: np.random.Generator | None = None) -> Tensor:
+        outputs = self._fields(len(self.weights) - 1, self.features(rows, dropout, rng), dropout, rng)
+        return outputs if self.reference is None else outputs - outputs[:, self.reference, None]
+
+    def _fields(self, depth: int, rows: Tensor, dropout: Sequence[float], rng: np.random.Generator | None) -> Tensor:
+        if rng and dropout[depth]:
+            rows = rows * _mask(rows.shape, dropout[depth], rng).to(rows.device)
+        centred = rows - getattr(self, f"centre{depth}")
+        return functional.linear(centred, self.weights[depth].to(rows.dtype), self.biases[depth].to(rows.dtype))
 
 
 def _mask(shape: torch.Size, rate: float, rng: np.random.Generator) -> Tensor:

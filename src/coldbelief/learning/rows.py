@@ -39,7 +39,7 @@ class ArrayRows:
     def __getitem__(self, rows: Any) -> Tensor:
         chosen = self.values[rows]
         dense = chosen.toarray() if sparse.issparse(chosen) else np.asarray(chosen)
-        return self.convert(torch.from_numpy(np.require(dense, requirements=["C", "W"])))
+        return self.convert(torch.from_numpy(np.require(dense, dense.dtype.newbyteorder("="), ["C", "W"])))
 
     def map(self, function: Callable[[Tensor], Tensor]) -> Tensor:
         """The function's results for all rows, in order."""

@@ -32,27 +32,30 @@ def draw_heatmaps(heat: Heat) -> dict[str, bytes]:
         "heatmap.png": _png(as_pixels(lambda: _figure(heat, overlay)), legend),
         "overlay.png": _png(overlay, legend),
     }
-    for rank, tile in enumerate(telling, 1):
-        files[f"top{rank}.png"] = _png(heat.tiles.at(heat.corners[tile]), "Corner: {}, {}".format(*heat.corners[tile]))
+    if read_tile := heat.ground.read_tile:
+        for rank, corner in enumerate(heat.corners[telling], 1):
+            files[f"top{rank}.png"] = _png(read_tile(corner), "Corner: {}, {}".format(*corner))
     return files | {"heatmap.geojson": _geojson(heat, telling)}
 
 
 def _figure(heat: Heat, overlay: np.ndarray) -> Figure:
-    """Set the plain tissue beside the map, or above it if the slide is wide."""
+    """Set the plain tissue beside the map, or above it if the slide is wide. Tile features have only the map."""
     shown = _around_tiles(heat)
     height, width = overlay[shown].shape[:2]
     across, down = _PANEL_INCHES * np.array([width, height]) / max(width, height)
+    views = {"Tissue": heat.ground.picture} if heat.ground.read_tile else {}
+    views["Model, for research only"] = overlay
     is_wide = width > 1.4 * height
-    size = (across + 0.5, 2 * down + 2) if is_wide else (max(2 * across + 0.5, 6), down + 1.6)
+    n_views = len(views)
+    size = (across + 0.5, n_views * down + 2) if is_wide else (max(n_views * across + 0.5, 6), down + 1.6)
     figure = Figure(size, dpi=_DOTS_AN_INCH)
-    panels = figure.subplots(*((2, 1) if is_wide else (1, 2)))
-    for axes, pixels, title in zip(
-        panels, (heat.picture, overlay), ("Tissue", "Model, for research only"), strict=True
-    ):
+    panels = figure.subplots(*((n_views, 1) if is_wide else (1, n_views)), squeeze=False).ravel()
+    for axes, (title, pixels) in zip(panels, views.items(), strict=True):
         axes.imshow(pixels[shown])
         axes.set_title(title)
         axes.set_axis_off()
-    panels[0].add_artist(_scale_bar(panels[0], width, heat.mpp * heat.downsample))
+    if heat.ground.mpp:
+        panels[0].add_artist(_scale_bar(panels[0], width, heat.ground.mpp * heat.ground.downsample))
     colours = ScalarMappable(Normalize(0, 1), LinearSegmentedColormap.from_list("heat", [_COLD / 255, _HOT / 255]))
     meaning = short(heat.meaning, 70)
     figure.colorbar(colours, ax=panels, location="bottom", shrink=0.6, label=meaning[0].upper() + meaning[1:])
@@ -68,9 +71,9 @@ def _around_tiles(heat: Heat) -> tuple[slice, slice]:
     """Return the rows and columns of the picture that hold the tiles, with a margin of one tile."""
     if not len(heat.corners):
         return slice(None), slice(None)
-    side = heat.tiles.side
-    left, top = ((heat.corners.min(axis=0) - side).clip(0) / heat.downsample).astype(int)
-    right, bottom = np.ceil((heat.corners.max(axis=0) + 2 * side) / heat.downsample).astype(int)
+    side = heat.ground.side
+    left, top = ((heat.corners.min(axis=0) - side).clip(0) / heat.ground.downsample).astype(int)
+    right, bottom = np.ceil((heat.corners.max(axis=0) + 2 * side) / heat.ground.downsample).astype(int)
     return slice(top, bottom), slice(left, right)
 
 
@@ -87,8 +90,8 @@ def _scale_bar(axes: Axes, n_pixels: int, microns_a_pixel: float) -> AnchoredSiz
 
 def _overlay(heat: Heat) -> np.ndarray:
     """Each value is placed by its tile's own coordinates, and overlapping tiles are averaged."""
-    covering, counted, total = np.zeros((3, *heat.picture.shape[:2]), np.float32)
-    boxes = np.rint(np.c_[heat.corners, heat.corners + heat.tiles.side] / heat.downsample).astype(int)
+    covering, counted, total = np.zeros((3, *heat.ground.picture.shape[:2]), np.float32)
+    boxes = np.rint(np.c_[heat.corners, heat.corners + heat.ground.side] / heat.ground.downsample).astype(int).clip(0)
     for (left, top, right, bottom), value in zip(boxes.tolist(), heat.values.tolist(), strict=True):
         covering[top:bottom, left:right] = 1
         if not np.isnan(value):
@@ -99,9 +102,9 @@ def _overlay(heat: Heat) -> np.ndarray:
     greys = np.where(is_hatch, np.float32(70), np.float32(225))[:, :, None]
     colours = np.where(counted[:, :, None] > 0, _colour(values).astype(np.float32), greys)
     # Green shows the stains best.
-    shade = np.sqrt(heat.picture[:, :, 1:2] / np.float32(255))
+    shade = np.sqrt(heat.ground.picture[:, :, 1:2] / np.float32(255))
     tinted = shade * (_TINT * colours + (1 - _TINT) * 255)
-    return np.where(covering[:, :, None] > 0, np.rint(tinted), heat.picture).astype(np.uint8)
+    return np.where(covering[:, :, None] > 0, np.rint(tinted), heat.ground.picture).astype(np.uint8)
 
 
 def _colour(values: np.ndarray) -> np.ndarray:
@@ -110,7 +113,7 @@ def _colour(values: np.ndarray) -> np.ndarray:
 
 def _geojson(heat: Heat, telling: list[int]) -> bytes:
     """Coordinates are the file's own pixels of the finest level, even if those are oblong."""
-    features, side = [], heat.tiles.side
+    features, side = [], heat.ground.side
     for tile, ((x, y), value) in enumerate(zip(heat.corners.tolist(), heat.values.tolist(), strict=True)):
         measured = {name: round(float(column[tile]), 4) for name, column in heat.measurements.items()}
         properties = {
@@ -121,7 +124,7 @@ def _geojson(heat: Heat, telling: list[int]) -> bytes:
             **({"name": f"top{telling.index(tile) + 1}"} if tile in telling else {}),
         }
         ring = [[x, y], [x + side, y], [x + side, y + side], [x, y + side], [x, y]]
-        ring = np.rint(np.divide(ring, heat.stretch)).astype(int).tolist()
+        ring = np.rint(np.divide(ring, heat.ground.stretch)).astype(int).tolist()
         features.append(
             {"type": "Feature", "geometry": {"type": "Polygon", "coordinates": [ring]}, "properties": properties}
         )

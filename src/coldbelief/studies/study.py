@@ -12,7 +12,7 @@ from coldbelief.data.copies import with_copies
 from coldbelief.data.dataset import Dataset
 from coldbelief.data.splits import Split
 from coldbelief.estimators.protocols import Predictor
-from coldbelief.estimators.tile_dbn import TileDBN
+from coldbelief.estimators.tiles.base import TileModel
 from coldbelief.inference.inputs import Inputs, inputs_for_training
 from coldbelief.tasks import Task, task_named
 from coldbelief.tasks.recipe import Recipe
@@ -53,13 +53,13 @@ class Study:
         """Make an unfitted model, with any ``changes`` to the settings of the network that is fine-tuned."""
         images = self.inputs.images
         model = self.task.estimator(self.data, self.recipe, seed, None if images is None else images.format)
-        (model.head if isinstance(model, TileDBN) else model).set_params(**changes)
+        (model.head if isinstance(model, TileModel) else model).set_params(**changes)
         return model
 
     def fit(self, model: Predictor, split: Split, checkpoint: Path | None) -> None:
         """Fit a model without any test rows."""
         options: dict[str, Any] = {"checkpoint": checkpoint}
-        if isinstance(model, TileDBN):
+        if isinstance(model, TileModel):
             options |= {"positive": self.recipe.positive, "background": self.recipe.asked_background}
         if len(unlabelled := split.rows("unlabelled")):
             options["X_unlabelled"] = self.inputs.take(unlabelled)

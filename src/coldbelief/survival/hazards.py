@@ -36,6 +36,9 @@ class Committee(nn.Module):
     def forward(self, rows: Tensor, dropout: Sequence[float] = (), rng: np.random.Generator | None = None) -> Tensor:
         return torch.cat([member(rows, dropout, rng) for member in self], dim=1)
 
+    def features(self, rows: Tensor) -> Tensor:
+        return torch.cat([member.features(rows) for member in self], dim=1)
+
 
 def out_of_fold(scores: np.ndarray, folds: np.ndarray) -> np.ndarray:
     """Take each row's score from the member that never saw it, centred because members have no common zero."""
@@ -50,6 +53,18 @@ def averaging_gain(scores: np.ndarray) -> float:
 def held_out_loss(scores: np.ndarray, folds: np.ndarray, outcomes: Outcomes) -> float:
     """Return the Cox loss of the out-of-fold scores, after scaling them to fit the outcomes as well as they can."""
     return blend(out_of_fold(scores, folds)[:, None], max(USUAL_WEIGHTS), scores[:, :0], outcomes, 0.0)[1]
+
+
+def earned_blend(held_out: np.ndarray, design: np.ndarray, outcomes: Outcomes, penalty: np.ndarray) -> np.ndarray:
+    """Weigh the networks' out-of-fold scores, the regressions', and then the ``design``.
+
+    The networks get no weight unless they are worth a step beyond the regressions alone.
+    """
+    both, _ = blend(held_out, USUAL_WEIGHTS, design, outcomes, penalty)
+    alone = np.r_[0.0, blend(held_out[:, 1:], USUAL_WEIGHTS[1:], design, outcomes, penalty)[0]]
+    columns = np.c_[held_out, design]
+    gain = outcomes.loss(columns @ alone)[0] - outcomes.loss(columns @ both)[0]
+    return both if gain > _WORTH_A_STEP else alone
 
 
 def linear_members(X: np.ndarray, folds: np.ndarray, outcomes: Outcomes) -> np.ndarray:
@@ -76,7 +91,10 @@ def _ridge_path(X: np.ndarray, outcomes: Outcomes) -> np.ndarray:
 
 @dataclass
 class CoxTask:
+    """Trains a `Committee` on the ``examples``. It is validated on the same ones as ``checked`` shows them."""
+
     examples: Examples
+    checked: Examples
     outcomes: Outcomes
     folds: np.ndarray
     dropout: list[float]
@@ -93,5 +111,5 @@ class CoxTask:
         return torch.stack(losses).mean()
 
     def validation_loss(self, network: nn.Module) -> float:
-        scores = self.examples.outputs(network, torch.float32)
+        scores = self.checked.outputs(network, torch.float32)
         return held_out_loss(scores, self.folds, self.outcomes) / self.outcomes.event.sum()

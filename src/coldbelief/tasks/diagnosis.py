@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import numpy as np
 import pandas as pd
@@ -15,22 +15,26 @@ from coldbelief.errors import InputError
 from coldbelief.estimators.conv import ConvDBNClassifier
 from coldbelief.estimators.dbn import DBNClassifier
 from coldbelief.estimators.protocols import Classifier, ModelInputs, Predictor
+from coldbelief.estimators.tiles.bag_dbn import BagDBN
 from coldbelief.labels import UNLABELLED, background_class, positive_class, spelling_key
 from coldbelief.learning.pooling import PoolingRule
 from coldbelief.metrics.classification import Scorer
 from coldbelief.metrics.measures import ACCURACY, BALANCED_ACCURACY
 from coldbelief.needs import ImageFormat
-from coldbelief.sequences import Cases, SlideLike
+from coldbelief.sequences import Cases
 from coldbelief.status import OK
+from coldbelief.tasks.attention_baseline import ATTENTION_POOLING, AttentionClassifier
 from coldbelief.tasks.linear_baseline import MAX_ROWS, LinearBaseline, penalties_for
 from coldbelief.tasks.merging import merge_table, scored_names
 from coldbelief.tasks.predicted import Levels, Predicted
 from coldbelief.tasks.recipe import Recipe
 from coldbelief.tasks.task import Examples, Task, TileReading, with_status
 
+Baseline = LinearBaseline | AttentionClassifier
+
 
 @dataclass(frozen=True)
-class Diagnosis(Task[Classifier, LinearBaseline]):
+class Diagnosis(Task[Classifier, Baseline]):
     """Its table has ``status,prediction,p_<class>...,reason``.
 
     Of two classes, sensitivity is about the ``positive`` one. ``merged`` is as `scored_names` gives it, if any
@@ -43,7 +47,6 @@ class Diagnosis(Task[Classifier, LinearBaseline]):
     name = "diagnosis"
     measure = ACCURACY
     headline = BALANCED_ACCURACY
-    baseline_type = LinearBaseline
     pools_images = False
     target_options = "labels, not --time and --event"
 
@@ -75,6 +78,10 @@ class Diagnosis(Task[Classifier, LinearBaseline]):
     def for_prediction(cls, model: Classifier, horizons: Sequence[float] | None) -> Self:
         return cls()
 
+    @staticmethod
+    def baseline_type(name: str) -> type:
+        return AttentionClassifier if name == ATTENTION_POOLING else LinearBaseline
+
     def stored_options(self) -> dict[str, Any]:
         return {"positive": self.positive}
 
@@ -102,7 +109,7 @@ class Diagnosis(Task[Classifier, LinearBaseline]):
 
     def fit_baselines(
         self, model: Classifier, data: Dataset, split: Split, examples: Callable[[np.ndarray], Examples], seed: int
-    ) -> dict[str, LinearBaseline]:
+    ) -> dict[str, Baseline]:
         def describe(rows: np.ndarray) -> tuple[str, np.ndarray, np.ndarray]:
             X, y, _ = examples(rows)
             plain = model.plain_features(X)
@@ -113,7 +120,13 @@ class Diagnosis(Task[Classifier, LinearBaseline]):
         sample = sample_with_every_class(split.rows("train"), self.targets(data.rows), MAX_ROWS, rng)
         name, features, labels = describe(sample)
         _, held, held_labels = describe(split.rows("validation"))
-        return {name: LinearBaseline.fit(features, labels, held, held_labels, penalties_for(name))}
+        baselines: dict[str, Baseline] = {
+            name: LinearBaseline.fit(features, labels, held, held_labels, penalties_for(name))
+        }
+        if isinstance(model, BagDBN):
+            bags, held_bags = (model.bags(examples(rows).X) for rows in (sample, split.rows("validation")))
+            baselines[ATTENTION_POOLING] = AttentionClassifier.of_labels(bags, labels, held_bags, held_labels, seed)
+        return baselines
 
     def validate(self, model: Classifier, examples: Examples) -> dict[str, float]:
         from sklearn.metrics import log_loss
@@ -130,7 +143,9 @@ class Diagnosis(Task[Classifier, LinearBaseline]):
         table = _class_table(model, np.empty((0, len(model.classes_))), of_baseline=False)
         return with_status(table, np.empty(0, object))
 
-    def tabulate_baseline(self, baseline: LinearBaseline, model: Classifier, X: ModelInputs) -> pd.DataFrame | None:
+    def tabulate_baseline(self, baseline: Baseline, model: Classifier, X: ModelInputs) -> pd.DataFrame | None:
+        if isinstance(baseline, AttentionClassifier):
+            return _class_table(model, baseline.predict_proba(cast(BagDBN, model).bags(X)), of_baseline=True)
         plain = model.plain_features(X)
         if plain is None:
             return None
@@ -143,7 +158,7 @@ class Diagnosis(Task[Classifier, LinearBaseline]):
     def pooling_rule(self, model: Classifier) -> PoolingRule:
         return model.pooling_rule_
 
-    def read_tiles(self, model: Classifier, slide: SlideLike, evidence: np.ndarray) -> TileReading:
+    def read_tiles(self, model: Classifier, slide: Cases, evidence: np.ndarray) -> TileReading:
         classes = np.array(class_names(model))
         probabilities = softmax(evidence, axis=1)
         measurements = _probability_columns(model, probabilities)
@@ -151,7 +166,7 @@ class Diagnosis(Task[Classifier, LinearBaseline]):
         if model.background_ is not None:
             values = 1 - measurements[f"p_{model.background_}"]
             return TileReading(values, names, measurements, f"probability that it is not {model.background_}")
-        slide_probabilities, _ = model.examine(Cases.of([slide]))
+        slide_probabilities, _ = model.examine(slide)
         shown = classes[slide_probabilities[0].argmax()]
         return TileReading(measurements[f"p_{shown}"], names, measurements, f"probability of {shown}")
 

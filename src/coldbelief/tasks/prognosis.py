@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import numpy as np
 import pandas as pd
@@ -13,9 +13,11 @@ from coldbelief.data.splits import Split
 from coldbelief.data.tables.columns import listed
 from coldbelief.estimators.dbn_survival import DBNSurvival
 from coldbelief.estimators.protocols import Forecast, ModelInputs, SurvivalModel
+from coldbelief.estimators.tiles.bag_dbn import BagDBN
 from coldbelief.metrics.measures import C_INDEX
 from coldbelief.metrics.survival_summary import default_horizons, score_survival
-from coldbelief.sequences import SlideLike
+from coldbelief.sequences import Cases
+from coldbelief.tasks.attention_baseline import ATTENTION_POOLING, AttentionCox
 from coldbelief.tasks.cox_baselines import CoxBaseline, fit_cox_baselines
 from coldbelief.tasks.predicted import CURVE, Levels, Predicted
 from coldbelief.tasks.recipe import Recipe
@@ -37,7 +39,6 @@ class Prognosis(Task[SurvivalModel, CoxBaseline]):
     name = "prognosis"
     measure = C_INDEX
     headline = C_INDEX
-    baseline_type = CoxBaseline
     pools_images = True
     target_options = "--time and --event"
 
@@ -63,6 +64,10 @@ class Prognosis(Task[SurvivalModel, CoxBaseline]):
         curve_times = dict.fromkeys(float(f"{step:.3g}") for step in steps)
         return cls(sorted(set(horizons or default_horizons(time, event))), list(curve_times))
 
+    @staticmethod
+    def baseline_type(name: str) -> type:
+        return AttentionCox if name == ATTENTION_POOLING else CoxBaseline
+
     def dense_model(self, data: Dataset, settings: dict[str, Any]) -> DBNSurvival:
         return DBNSurvival(covariates=None if data.covariates is None else list(data.covariates), **settings)
 
@@ -78,7 +83,11 @@ class Prognosis(Task[SurvivalModel, CoxBaseline]):
         self, model: SurvivalModel, data: Dataset, split: Split, examples: Callable[[np.ndarray], Examples], seed: int
     ) -> dict[str, CoxBaseline]:
         training = examples(split.rows("train"))
-        return fit_cox_baselines(model, training.X, training.y)
+        baselines = fit_cox_baselines(model, training.X, training.y)
+        if isinstance(model, BagDBN):
+            bags, regressors = model.bags(training.X), model.regressors(training.X)
+            baselines[ATTENTION_POOLING] = AttentionCox.of_outcomes(bags, regressors, training.y, training.groups, seed)
+        return baselines
 
     def validate(self, model: SurvivalModel, examples: Examples) -> dict[str, float]:
         return {"c_index": float(np.nan_to_num(model.score(examples.X, examples.y)))}
@@ -92,7 +101,10 @@ class Prognosis(Task[SurvivalModel, CoxBaseline]):
 
     def tabulate_baseline(self, baseline: CoxBaseline, model: SurvivalModel, X: ModelInputs) -> pd.DataFrame:
         regressors = model.regressors(X)
-        risk = baseline.risk(regressors)
+        if isinstance(baseline, AttentionCox):
+            risk = baseline.pooled_risk(cast(BagDBN, model).bags(X), regressors)
+        else:
+            risk = baseline.risk(regressors)
         survival = _at_times("survival_", self.horizons, baseline.survival(risk, self.horizons))
         table = pd.DataFrame({"risk": risk, **survival}, np.flatnonzero(regressors.usable))
         return table.reindex(range(len(X)))
@@ -100,7 +112,7 @@ class Prognosis(Task[SurvivalModel, CoxBaseline]):
     def with_verdicts(self, model: SurvivalModel, numbers: pd.DataFrame, of_baseline: bool) -> pd.DataFrame:
         return numbers.assign(risk_group=_risk_groups(model, numbers["risk"].to_numpy()))
 
-    def read_tiles(self, model: SurvivalModel, slide: SlideLike, evidence: np.ndarray) -> TileReading:
+    def read_tiles(self, model: SurvivalModel, slide: Cases, evidence: np.ndarray) -> TileReading:
         risk = evidence[:, 0]
         values = expit(2 * risk / model.feature_spread_)
         names = np.where(risk > 0, "higher risk", "lower risk")

@@ -12,11 +12,12 @@ from coldbelief.data.splits import Split
 from coldbelief.estimators.dbn import DBNClassifier
 from coldbelief.estimators.dbn_survival import DBNSurvival
 from coldbelief.estimators.protocols import ModelInputs, Predictor
-from coldbelief.estimators.tile_dbn import TileDBN
+from coldbelief.estimators.tiles.bag_dbn import BagDBN
+from coldbelief.estimators.tiles.tile_dbn import TileDBN
 from coldbelief.learning.pooling import PoolingRule
 from coldbelief.metrics.measures import Measure
 from coldbelief.needs import ImageFormat
-from coldbelief.sequences import SlideLike
+from coldbelief.sequences import Cases
 from coldbelief.status import OK, status_for
 from coldbelief.tasks.predicted import Levels, Predicted
 from coldbelief.tasks.recipe import Recipe
@@ -57,9 +58,6 @@ class Task(ABC, Generic[ModelType, BaselineType]):
     headline: ClassVar[Measure]
     """The figure that a study is judged by."""
 
-    baseline_type: ClassVar[type]
-    """A data class of arrays, which a run folder stores."""
-
     pools_images: ClassVar[bool]
     """Whether all of a patient's images are one training case."""
 
@@ -81,6 +79,11 @@ class Task(ABC, Generic[ModelType, BaselineType]):
     def for_prediction(cls, model: ModelType, horizons: Sequence[float] | None) -> Self:
         """Set the task up to predict inputs whose targets are unknown."""
 
+    @staticmethod
+    @abstractmethod
+    def baseline_type(name: str) -> type:
+        """Return the class of the baseline of this name. It is a data class of arrays, which a run folder stores."""
+
     def stored_options(self) -> dict[str, Any]:
         """Return the fields of a `Recipe` that a run folder keeps for later evaluations."""
         return {}
@@ -89,9 +92,10 @@ class Task(ABC, Generic[ModelType, BaselineType]):
 
     def estimator(self, data: Dataset, recipe: Recipe, seed: int, image_format: ImageFormat | None) -> Predictor:
         """Make an unfitted model. ``image_format`` is that of plain images, and None for slides or features."""
-        if not data.holds_images:
-            return self.dense_model(data, recipe.dense_settings(seed, recipe.layers))
-        return self.tile_model(data, recipe, seed)
+        if data.holds_images and not data.holds_bags:
+            return self.tile_model(data, recipe, seed)
+        dense = self.dense_model(data, recipe.dense_settings(seed, recipe.layers))
+        return BagDBN(dense, random_state=seed) if data.holds_bags else dense
 
     def tile_model(self, data: Dataset, recipe: Recipe, seed: int) -> TileDBN:
         """The recipe's ``layers`` size the first stack that is trained: the filters, or the head after an encoder."""
@@ -148,7 +152,7 @@ class Task(ABC, Generic[ModelType, BaselineType]):
         return PoolingRule()
 
     @abstractmethod
-    def read_tiles(self, model: ModelType, slide: SlideLike, evidence: np.ndarray) -> TileReading:
+    def read_tiles(self, model: ModelType, slide: Cases, evidence: np.ndarray) -> TileReading:
         """Turn the evidence of a slide's tiles into what a heat map shows."""
 
     def cautions(self, model: ModelType, data: Dataset) -> Iterator[str]:

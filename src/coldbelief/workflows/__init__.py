@@ -17,6 +17,8 @@ _HOMES = {
     "reproduce": "workflows.searching",
     "machines": "workflows.placement",
     "fetch": "data.fetch",
+    "embed": "workflows.embedding",
+    "diff": "workflows.differences",
     "predict": "workflows.prediction",
 }
 __all__ = list(_HOMES)

@@ -5,7 +5,7 @@ import io
 import json
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from typing import cast
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -13,7 +13,6 @@ import pandas as pd
 from coldbelief.data.dataset import Columns, Dataset
 from coldbelief.data.sources import read_dataset
 from coldbelief.errors import InputError
-from coldbelief.estimators.protocols import ImageModel
 from coldbelief.files import remove_leftovers
 from coldbelief.inference.predicting import Prediction, Whole
 from coldbelief.inference.readiness import load_predictor
@@ -37,6 +36,15 @@ _HEADERS = {
 }
 _LAST_COLUMNS = ("p_", "survival_", "risk_group", "coordZ")
 Tables = dict[str, pd.DataFrame]
+
+
+class PredictedRows(NamedTuple):
+    """The name, the patient, the features and the results of each row of some tables."""
+
+    names: list[str]
+    patients: list[str]
+    features: pd.DataFrame
+    table: pd.DataFrame
 
 
 def predict(
@@ -64,10 +72,10 @@ def predict(
     work = out.with_name(f".{out.name}{WORK}")
     with working_in(work, out):
         prediction = Prediction(model, task, work, lambda problem: log.warning("%s", problem))
-        if model.needs_.image_format is None:
+        if model.needs_.features is not None:
             return _write(out, _predict_features(prediction, sources, columns))
         pictures = out.with_name(f"{out.stem}.nodules")
-        plan = Plan(cast(ImageModel, model), columns, overlap, _path(heatmaps), pictures, _path(candidates))
+        plan = Plan(model, columns, overlap, _path(heatmaps), pictures, _path(candidates))
         return _write(out, _predict_pictures(prediction, plan, sources))
 
 
@@ -80,6 +88,12 @@ def _scored_horizons(run: str | Path) -> list[float] | None:
 
 
 def _predict_features(prediction: Prediction, sources: Sequence[Path], columns: Columns) -> Tables:
+    found = predict_rows(prediction, sources, columns)
+    return _tables(prediction, found.table, found.names, found.patients, lambda positions: None)
+
+
+def predict_rows(prediction: Prediction, sources: Sequence[Path], columns: Columns) -> PredictedRows:
+    """Read tables of features and predict their rows. One that lacks a number is unreadable."""
     needs = prediction.model.needs_
     datasets = [read_dataset(source, columns, needs, labelled=False) for source in sources]
     _warn(prediction, datasets)
@@ -94,7 +108,7 @@ def _predict_features(prediction: Prediction, sources: Sequence[Path], columns: 
         log.warning("%s", problems[row])
     table = prediction.tabulate(rows[usable]).set_axis(np.flatnonzero(usable))
     table = table.reindex(range(len(names))).fillna({"status": UNREADABLE, "reason": problems})
-    return _tables(prediction, table, names, patients, lambda positions: None)
+    return PredictedRows(names, patients, rows, table)
 
 
 def _predict_pictures(prediction: Prediction, plan: Plan, sources: Sequence[Path]) -> Tables:

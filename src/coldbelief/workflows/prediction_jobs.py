@@ -4,13 +4,12 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 from coldbelief.data.ct import Candidates, ScanFile
-from coldbelief.data.slides import Slide
 from coldbelief.errors import InputError
 from coldbelief.estimators.conv import ConvDBNClassifier
-from coldbelief.estimators.protocols import ImageModel, Predictor
+from coldbelief.estimators.protocols import Predictor
 from coldbelief.files import file_state, write_atomically
 from coldbelief.inference.heat import heat_of
 from coldbelief.inference.jobs import CasesJob, Job, unreadable
@@ -23,12 +22,16 @@ OWN_PICTURE = re.compile(r"\.(heatmap\.(png|geojson)|(overlay|top\d)\.png|hit\d\
 
 @dataclass(frozen=True, repr=False)
 class HeatmapJob(CasesJob):
-    """Predicts one slide, and writes its heat maps under names that begin with ``stem``."""
+    """Predicts one slide, and writes its heat maps under names that begin with ``stem``.
+
+    ``mpp`` is the microns a pixel of the slide that tile features came from.
+    """
 
     stem: Path
+    mpp: float | None = None
 
     def identify(self) -> Any:
-        return super().identify(), self.stem
+        return super().identify(), self.stem, self.mpp
 
     def run(self, model: Predictor, task: Task) -> Outcome:
         from coldbelief.report.heatmaps import draw_heatmaps
@@ -39,11 +42,14 @@ class HeatmapJob(CasesJob):
         if status in (NO_TISSUE, UNREADABLE):
             return outcome
         try:
-            files = draw_heatmaps(heat_of(cast(ImageModel, model), task, cast(Slide, self.cases.slides[0]), status))
+            heat = heat_of(model, task, self.cases, status, self.mpp)
+            files = draw_heatmaps(heat) if heat else {}
         except InputError as error:
             return unreadable(str(error))
         for ending, content in files.items():
             write_atomically(self.stem.with_name(f"{self.stem.name}.{ending}"), content)
+        if heat is None:
+            return outcome | {"problems": [f"{self.cases.images.describe(0)} has no 'coords', so it has no heat map."]}
         return outcome
 
 

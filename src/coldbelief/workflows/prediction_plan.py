@@ -1,4 +1,4 @@
-"""Dividing the inputs of an image model into jobs."""
+"""Dividing the inputs of a model of images, slides or tile features into jobs."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -6,13 +6,15 @@ from itertools import groupby
 from pathlib import Path
 from typing import NamedTuple, cast
 
+import numpy as np
+
 from coldbelief.data.ct import ScanFile, find_scans, is_scan, read_candidates
 from coldbelief.data.dataset import Columns, Dataset
 from coldbelief.data.images import find_images, slide_vendor
 from coldbelief.data.pictures import Pictures
 from coldbelief.data.sources import read_dataset
 from coldbelief.errors import InputError
-from coldbelief.estimators.protocols import Classifier, ImageModel
+from coldbelief.estimators.protocols import Classifier, ImageModel, Predictor
 from coldbelief.imaging.slide_reading import require_scale
 from coldbelief.inference.jobs import CasesJob, Job, jobs_for
 from coldbelief.progress import log
@@ -25,9 +27,14 @@ class _Source:
     data: Dataset
     pictures: Pictures
 
+    def mpp(self, row: int) -> float | None:
+        """Return the microns a pixel that the user gave for a row."""
+        own = self.pictures.own_mpp[row]
+        return self.pictures.default_mpp if np.isnan(own) else float(own)
+
 
 class Entry(NamedTuple):
-    """One input: a ``scan``, or else an image or a slide in a ``row`` of its ``source``."""
+    """One input: a ``scan``, or else an image, a slide or its tile features in a ``row`` of its ``source``."""
 
     name: str
     patient: str = ""
@@ -45,7 +52,7 @@ class Entry(NamedTuple):
 class Plan:
     """``pictures`` is the folder for those of nodules."""
 
-    model: ImageModel
+    model: Predictor
     columns: Columns
     overlap: float
     heatmaps: Path | None
@@ -55,40 +62,44 @@ class Plan:
     def entries(self, sources: Sequence[Path]) -> list[Entry]:
         entries = [entry for source in sources for entry in self._entries_of(source)]
         slides = [entry for entry in entries if entry.is_slide]
-        if slides:
-            require_scale(self.model.image_format_, slides[0].name)
+        if slides and (image_format := self.model.needs_.image_format):
+            require_scale(image_format, slides[0].name)
         if self.candidates and not any(entry.scan for entry in entries):
             raise InputError("--candidates are points in CT scans, and no input is a scan.")
-        if self.heatmaps and not slides:
+        if self.heatmaps and not slides and not self._takes_features:
             log.warning("No heat maps: they are drawn for slides and large images, and no input is one.")
         return entries
 
     def jobs(self, entries: Sequence[Entry]) -> Iterator[Job]:
         """Yield jobs whose rows, end to end, are those of the entries."""
+        if self.heatmaps and self._takes_features:
+            for entry, stem in zip(entries, output_stems(entry.name for entry in entries), strict=True):
+                yield HeatmapJob(self.cases([entry]), self.heatmaps / stem, cast(_Source, entry.source).mpp(entry.row))
+            return
         stems = iter(output_stems(entry.name for entry in entries if not entry.is_image))
         candidates = read_candidates(self.candidates) if self.candidates else None
         only_scan = sum(entry.scan is not None for entry in entries) == 1
         for (are_images, _), run in groupby(entries, lambda entry: (entry.is_image, entry.source)):
             if are_images:
-                yield from jobs_for(self._cases(list(run)))
+                yield from jobs_for(self.cases(list(run)))
                 continue
             for entry, stem in zip(run, stems, strict=False):
                 if entry.scan:
                     own = candidates.for_scan(entry.scan) if candidates else None
                     yield ScanJob(entry.scan, self.pictures / stem, own, only_scan)
                 elif self.heatmaps:
-                    yield HeatmapJob(self._cases([entry]), self.heatmaps / stem)
+                    yield HeatmapJob(self.cases([entry]), self.heatmaps / stem)
                 else:
-                    yield CasesJob(self._cases([entry]))
+                    yield CasesJob(self.cases([entry]))
 
     def together(self, entries: Sequence[Entry]) -> Cases | None:
         """Return a patient's inputs as one case, if the model pools their tiles."""
         are_alike = all(entry.is_image and entry.source is entries[0].source for entry in entries)
         if all(entry.is_slide for entry in entries) or (are_alike and self.model.needs_.pools_images):
-            return self._cases(entries).grouped([len(entries)])
+            return self.cases(entries).grouped([len(entries)])
         return None
 
-    def _cases(self, entries: Sequence[Entry]) -> Cases:
+    def cases(self, entries: Sequence[Entry]) -> Cases:
         """Make a case of each of some slides, or of some images from one source."""
         sources = [cast(_Source, entry.source) for entry in entries]
         rows = [entry.row for entry in entries]
@@ -96,10 +107,21 @@ class Plan:
         if entries[0].is_slide:
             slides = [source.pictures.slide(row, self.overlap) for source, row in zip(sources, rows, strict=True)]
             return Cases.of(slides, None if covariates is None else covariates.iloc[rows[:1] * len(rows)])
-        return Cases(sources[0].pictures.plain, covariates=covariates).subset(rows)
+        images = sources[0].data.images if self._takes_features else sources[0].pictures.plain
+        return Cases(images, covariates=covariates).subset(rows)
+
+    @property
+    def _takes_features(self) -> bool:
+        return self.model.needs_.tile_width is not None
 
     def _entries_of(self, path: Path) -> Iterator[Entry]:
-        needs, image_format = self.model.needs_, self.model.image_format_
+        needs = self.model.needs_
+        if (image_format := needs.image_format) is None:
+            data = read_dataset(path, self.columns, needs, labelled=False)
+            source = _Source(data, Pictures.of(data))
+            named = zip(data.rows["path"], data.rows["group"], strict=True)
+            yield from (Entry(name, patient, source, row) for row, (name, patient) in enumerate(named))
+            return
         # Slides come as DICOM files too, and a folder of images may hold a stray volume.
         might_be_tissue = image_format.channels == 3 and slide_vendor(path) == "dicom"
         is_folder = path.is_dir()
@@ -127,7 +149,7 @@ class Plan:
         """The model is checked first, so that nobody installs a reader for scans that it cannot take."""
         from coldbelief.studies.nodules import patch_cut
 
-        patch_cut(self.model)
+        patch_cut(cast(ImageModel, self.model))
         if (n_classes := len(cast(Classifier, self.model).classes_)) != 2:
             raise InputError(f"A scan needs a model of two classes, and this one has {n_classes}.")
         return find_scans(path)

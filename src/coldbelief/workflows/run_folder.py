@@ -89,7 +89,7 @@ def read_fitted(run: Path, trained_mpp: float | None = None, background: str | N
 
         options = json.loads(metadata["coldbelief"])
         baseline_type = task_named(model.task).baseline_type
-        baselines = {name: baseline_type(**arrays_of(name)) for name in options.pop("baselines")}
+        baselines = {name: baseline_type(name)(**arrays_of(name)) for name in options.pop("baselines")}
         seen = arrays_of("seen")
         return Fitted(model, baselines, seen["inputs"], seen["groups"], options, seen.get("fingerprints"))
 

@@ -1,5 +1,6 @@
 """Clinical columns: numbers or categories, with gaps."""
 
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -8,9 +9,14 @@ import pandas as pd
 
 from coldbelief.data.tables import columns
 from coldbelief.data.tables.numbers import as_numbers, read_column
+from coldbelief.data.tables.reading import plain
 from coldbelief.errors import InputError
 
 MAX_CATEGORIES = 50
+
+_CHARACTERISTIC = re.compile(
+    r"age(years|at\w+)?|sex|gender|race|ethnicity|(\w*patholog\w*|overall)?stage(group)?|smok\w+"
+)
 
 
 def find_kinds(source: Path, table: pd.DataFrame, names: Sequence[str]) -> dict[str, str]:
@@ -41,4 +47,16 @@ def read_covariates(source: Path, table: pd.DataFrame, kinds: Mapping[str, str])
             read[name] = read_column(source, cells, "; leave the cell empty if the value is unknown", gaps=True)
         else:
             read[name] = columns.texts_with_gaps(cells)
+    return pd.DataFrame(read, table.index).reset_index(drop=True)
+
+
+def read_characteristics(table: pd.DataFrame) -> pd.DataFrame:
+    """Return the columns that usually describe a cohort, such as age and sex, as numbers or texts with gaps."""
+    read = {}
+    for name in (name for name in table if _CHARACTERISTIC.fullmatch(plain(name))):
+        cells = table[name].astype(str)
+        numbers = as_numbers(cells)
+        is_number = np.isfinite(numbers)
+        are_numbers = is_number.sum() > (~columns.gaps(cells)).sum() / 2
+        read[name] = np.where(is_number, numbers, np.nan) if are_numbers else columns.texts_with_gaps(cells)
     return pd.DataFrame(read, table.index).reset_index(drop=True)

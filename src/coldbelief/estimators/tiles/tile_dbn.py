@@ -1,19 +1,16 @@
 """The model of slides, of patients' sets of images, and of any images through a pretrained encoder."""
 
 import copy
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict, replace
 from itertools import compress
 from numbers import Integral, Real
 from pathlib import Path
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import pandas as pd
-from scipy.special import softmax
-from sklearn.base import clone, is_classifier
-from sklearn.metrics import accuracy_score
-from sklearn.utils import get_tags
+from sklearn.base import clone
 from sklearn.utils.metaestimators import available_if
 from sklearn.utils.validation import check_is_fitted
 
@@ -21,16 +18,18 @@ from coldbelief.errors import InputError
 from coldbelief.estimators.constraints import Interval, StrOptions
 from coldbelief.estimators.conv_stack import MAX_FILTERS, N_FILTERS, layer_shapes, pretrain_stack
 from coldbelief.estimators.dbn import DBNClassifier
-from coldbelief.estimators.dbn_survival import DBNSurvival, c_index
+from coldbelief.estimators.dbn_survival import DBNSurvival
 from coldbelief.estimators.dense_stack import DenseStack
-from coldbelief.estimators.protocols import Forecast, PlainFeatures, Regressors
+from coldbelief.estimators.protocols import PlainFeatures
 from coldbelief.estimators.stack import Stack, check_sizes, known_labels
+from coldbelief.estimators.tiles.base import TileModel, classifies, forecasts, require_tissue
+from coldbelief.estimators.tiles.sampling import sample_tissue
 from coldbelief.imaging.convnet import TextureNet
 from coldbelief.imaging.crop_task import Viewer
 from coldbelief.imaging.encoders import load_encoder
 from coldbelief.imaging.familiarity import Familiarity, reasons_for
-from coldbelief.imaging.formatting import format_image, read_formatted, survey_format
-from coldbelief.imaging.slide_reading import TileMap, Tiles, judge_cases, open_tiles
+from coldbelief.imaging.formatting import survey_format
+from coldbelief.imaging.slide_reading import TileMap, Tiles, judge_cases
 from coldbelief.imaging.store import digests_of, is_stained, stored
 from coldbelief.imaging.tile_cache import read_entry
 from coldbelief.imaging.tile_features import (
@@ -45,38 +44,19 @@ from coldbelief.imaging.tile_features import (
     sample_findings,
 )
 from coldbelief.labels import background_class
-from coldbelief.learning.bags import Bags
-from coldbelief.learning.batches import stream
+from coldbelief.learning.bags import Bags, means_of
 from coldbelief.learning.checkpoint import Tensors, nest, unnest
-from coldbelief.learning.familiarity.correction import Correction
+from coldbelief.learning.familiarity.laboratories import Laboratories
 from coldbelief.learning.pooling import PoolingRule, alarm_levels
 from coldbelief.learning.threads import reproducible_threads
 from coldbelief.needs import ImageFormat, Needs
-from coldbelief.progress import track
 from coldbelief.sequences import Cases, Images, SlideLike
-from coldbelief.status import Assessment, status_for
+from coldbelief.status import Assessment
 
 TILE_MICRONS, _TILE_PIXELS = 128.0, 128
-_SAMPLED_PARTS, _SAMPLED_IMAGES = 64, 512
 
 
-class Prepared(NamedTuple):
-    """``inputs`` is what the head takes, for the cases that have any ``tissue``."""
-
-    inputs: np.ndarray | Bags
-    tissue: np.ndarray
-    status: np.ndarray
-
-
-def _classifies(model: "TileDBN") -> bool:
-    return is_classifier(model.head)
-
-
-def _forecasts(model: "TileDBN") -> bool:
-    return not _classifies(model)
-
-
-class TileDBN(Stack):
+class TileDBN(TileModel):
     """Features of every tile, pooled by attention and fed to a dense deep belief network.
 
     ``X`` is a sequence of cases. A case is a `Slide`, an image, or a list of either that share one label, such as
@@ -120,7 +100,6 @@ class TileDBN(Stack):
         "random_state": ["random_state"],
     }
 
-    _LATER_SETTINGS = ("head",)
     _extractor: Extractor
     alarm_levels_: np.ndarray | None
 
@@ -175,15 +154,14 @@ class TileDBN(Stack):
             raise InputError("There are no cases to train on.")
         unlabelled = Cases.of(X_unlabelled)
         seed, _ = self._seed_and_checkpoint(checkpoint)
-        head = clone(self.head)
-        head.set_params(random_state=seed if head.random_state is None else head.random_state)
+        head = self._seeded_head(seed)
         with reproducible_threads():
             sample = self._fit_extractor(cases, unlabelled, seed, Path(checkpoint, "filters") if checkpoint else None)
 
         entries, inputs = self._training_inputs(cases)
         held_entries, held = ([], None) if X_val is None else self._training_inputs(Cases.of(X_val))
         options: dict[str, Any] = {"checkpoint": checkpoint and Path(checkpoint, "head")}
-        if _classifies(self):
+        if classifies(self):
             self.background_ = background_class(np.unique(y).tolist(), positive, background)
             options |= {"X_val": held, "y_val": y_val, "background": self.background_ if self.takes_bags_ else None}
             if len(unlabelled):
@@ -206,76 +184,25 @@ class TileDBN(Stack):
         groups = self._groups_or_rows(groups, len(cases))
         unlabelled = self._extractor.entries(Cases.of(X_unlabelled))
         with reproducible_threads():
-            if isinstance(self.head_, DBNSurvival):
-                correction = self.head_.recalibration(inputs, y)
-            else:
-                labels = known_labels(self.classes_, y, len(cases))
-                correction = Correction.of_logits(self._head_logits(inputs), _means(inputs), labels, groups)
+            correction = self._correction(inputs, y, groups)
             found, owners = sample_findings([*entries, *unlabelled])
             groups = np.r_[groups, groups.max() + 1 + np.arange(len(unlabelled))]
             adapted = copy.copy(self)
             adapted.familiarity_ = self.familiarity_.with_new(found, groups[owners], correction)
         return adapted
 
-    def prepare(self, X: Any, covariates: Any = None) -> Prepared:
-        """Return the head's inputs, for its other methods, and each case's status as in `ConvDBNClassifier.assess`."""
-        check_is_fitted(self)
-        cases = Cases.of(X, covariates)
-        inputs, tissue, verdicts = self._read(cases)
-        return Prepared(inputs, tissue, status_for(verdicts.reason))
-
-    def predict(self, X: Any, covariates: Any = None) -> np.ndarray:
-        """Return classes or risks. A case without tissue is refused; `assess` and `prepare` report it instead."""
-        if _classifies(self):
-            probabilities = self.predict_proba(X)
-            _require_tissue(~np.isnan(probabilities[:, 0]))
-            return self.call(probabilities)
-        risk = self.forecast(X, [], covariates).risk
-        _require_tissue(~np.isnan(risk))
-        return risk
-
-    def score(self, X: Any, y: Any, covariates: Any = None) -> float:
-        """Return the accuracy of a classifier, or the C-index of a survival model."""
-        if _classifies(self):
-            return float(accuracy_score(y, self.predict(X)))
-        return c_index(self.predict(X, covariates), y)
-
     def map_tiles(self, slide: SlideLike) -> TileMap:
         """Score each tile of a slide."""
         check_is_fitted(self)
         return self._read_tiles(slide).map
 
-    @available_if(_classifies)
-    def examine(self, X: Any) -> Assessment:
-        """Return the ``probabilities``, each case's ``status``, and the ``reason`` for any that is not ``"ok"``."""
+    def tile_features(self, slide: SlideLike) -> tuple[np.ndarray, np.ndarray]:
+        """Return the corner of each tile of tissue, and its encoder's usual embedding or its filters' statistics."""
         check_is_fitted(self)
-        cases = Cases.of(X)
-        if cases.slides and not self.takes_bags_:
-            return judge_cases(cases, self._read_tiles, self.pooling_rule_)
-        inputs, tissue, verdicts = self._read(cases)
-        probabilities = np.full((len(cases), len(self.classes_)), np.nan)
-        if tissue.any():
-            logits = self._corrected(self._head_logits(inputs), inputs, verdicts.laboratory[tissue])
-            probabilities[tissue] = softmax(logits, axis=1)
-        is_cleared = self.call(probabilities) == self.background_
-        return Assessment(probabilities, np.where(is_cleared, verdicts.reason_if_cleared, verdicts.reason))
+        records = read_entry(self._extractor.slide_entry(slide))
+        return np.array(records["corners"]), np.array(records["features"][:, : self.n_embedding_])
 
-    @available_if(_classifies)
-    def assess(self, X: Any) -> tuple[np.ndarray, np.ndarray]:
-        """Return the probabilities and each case's status, as `ConvDBNClassifier.assess` does."""
-        found = self.examine(X)
-        return found.probabilities, found.status
-
-    @available_if(_classifies)
-    def predict_proba(self, X: Any) -> np.ndarray:
-        return self.examine(X).probabilities
-
-    @available_if(_classifies)
-    def call(self, probabilities: np.ndarray) -> np.ndarray:
-        """Choose the class that `predict` gives for each row of probabilities."""
-        return self.head_.call(probabilities)
-
-    @available_if(_classifies)
+    @available_if(classifies)
     def plain_features(self, X: Any) -> PlainFeatures | None:
         """Describe each case by its mean embedding, for the baseline."""
         cases = Cases.of(X)
@@ -284,35 +211,8 @@ class TileDBN(Stack):
         inputs, tissue, _ = self.prepare(cases)
         features = np.full((len(cases), self.n_embedding_), np.nan, np.float32)
         if tissue.any():
-            features[tissue] = _means(inputs)[:, : self.n_embedding_]
+            features[tissue] = means_of(inputs)[:, : self.n_embedding_]
         return PlainFeatures("mean_tile" if self.takes_bags_ else "linear_probe", iter([features]))
-
-    @available_if(_forecasts)
-    def forecast(self, X: Any, times: Sequence[float], covariates: Any = None) -> Forecast:
-        """Return each case's risks and chances of survival, with NaN for a case without tissue."""
-        check_is_fitted(self)
-        inputs, tissue, verdicts = self._read(Cases.of(X, covariates))
-        risk, feature_risk = np.full((2, len(tissue)), np.nan)
-        survival = np.full((len(tissue), len(times)), np.nan)
-        if tissue.any():
-            found = self.head_.forecast(inputs, times)
-            corrected = self._corrected(found.risk[:, None], inputs, verdicts.laboratory[tissue])
-            _, risk[tissue], feature_risk[tissue], survival[tissue] = found.with_risk(corrected[:, 0])
-        return Forecast(verdicts.reason, risk, feature_risk, survival)
-
-    @available_if(_forecasts)
-    def regressors(self, X: Any) -> Regressors:
-        """Return the mean features and the covariates as the head's linear parts see them."""
-        inputs, tissue, _ = self.prepare(X)
-        return self.head_.regressors(inputs)._replace(usable=tissue)
-
-    @available_if(_forecasts)
-    def unknown_levels(self, covariates: pd.DataFrame) -> dict[str, list[str]]:
-        return self.head_.unknown_levels(covariates)
-
-    @property
-    def task(self) -> str:
-        return self.head.task
 
     @property
     def needs_(self) -> Needs:
@@ -320,28 +220,8 @@ class TileDBN(Stack):
         return Needs(covariates=covariates, image_format=self.image_format_, pools_images=self.takes_bags_)
 
     @property
-    def classes_(self) -> np.ndarray:
-        return self.head_.classes_
-
-    @property
     def pooling_rule_(self) -> PoolingRule:
         return PoolingRule.of(self.classes_, self.background_, self.alarm_levels_, self.call)
-
-    @property
-    def threshold_(self) -> float | None:
-        return self.head_.threshold_
-
-    @property
-    def times_(self) -> np.ndarray:
-        return self.head_.times_
-
-    @property
-    def risk_cut_(self) -> float:
-        return self.head_.risk_cut_
-
-    @property
-    def feature_spread_(self) -> float:
-        return self.head_.feature_spread_
 
     @property
     def takes_bags_(self) -> bool:
@@ -364,16 +244,6 @@ class TileDBN(Stack):
     def pretraining_(self) -> list[dict[str, Any]]:  # type: ignore[override]
         return [*self._filter_records, *self.head_.pretraining_]
 
-    def __sklearn_is_fitted__(self) -> bool:
-        return hasattr(self, "head_")
-
-    def __sklearn_tags__(self) -> Any:
-        tags, head_tags = super().__sklearn_tags__(), get_tags(self.head)
-        tags.estimator_type, tags.classifier_tags = head_tags.estimator_type, head_tags.classifier_tags
-        tags.target_tags.required = True
-        tags.input_tags.two_d_array, tags.input_tags.three_d_array = False, True
-        return tags
-
     def format_for(self, X: Any) -> ImageFormat:
         """Return the format that training on these cases would bring their tiles or images to."""
         cases = Cases.of(X)
@@ -394,14 +264,16 @@ class TileDBN(Stack):
     def _fit_extractor(self, cases: Cases, unlabelled: Cases, seed: int, checkpoint: Path | None) -> Images:
         """Decide how tiles are read, and load an encoder or pre-train filters. Return the tiles that were sampled."""
         image_format = self.format_for(cases)
-        samples = [*self._sample(cases, image_format, seed), *self._sample(unlabelled, image_format, seed)]
+        samples = [*sample_tissue(cases, image_format, seed), *sample_tissue(unlabelled, image_format, seed)]
         sampled = Images.of([image for sample in samples for image in sample])
         sampled = stored(sampled, ImageFormat(image_format.size, image_format.channels))
-        takes_bags = _forecasts(self) or bool(cases.slides) or cases.members is not None
+        takes_bags = forecasts(self) or bool(cases.slides) or cases.members is not None
         reader = TileReader(image_format, is_stained(sampled, self.stain), takes_bags)
         if self.encoder:
             encoder = load_encoder(self._encoder_name)
-            source = EncoderSource(self._encoder_name, encoder.digest, encoder.n_features, encoder.n_embedding)
+            source = EncoderSource(
+                self._encoder_name, encoder.digest, encoder.n_features, encoder.n_embedding, encoder.pooling
+            )
             self._extractor, self._filter_records = Extractor(reader, source), []
             return sampled
 
@@ -417,22 +289,6 @@ class TileDBN(Stack):
             stack = pretrain_stack(viewer, [Images.of(normalised)], samplers, self.pretrain_updates, seed, folder)
         self._extractor, self._filter_records = Extractor(reader, FilterSource(network)), stack.records
         return sampled
-
-    def _sample(self, cases: Cases, image_format: ImageFormat, seed: int) -> Iterator[list[np.ndarray]]:
-        """For some of the cases, yield a few formatted tiles of one slide, or a list of one image."""
-        rng = stream(seed, "sample")
-        n_cases = _SAMPLED_PARTS if cases.slides else _SAMPLED_IMAGES
-        chosen = rng.permutation(len(cases))[:n_cases].tolist()
-        for case in track("Sampling tissue", chosen, len(chosen)):
-            positions = cases.positions(case)
-            position = positions[int(rng.integers(len(positions)))]
-            if not cases.slides:
-                yield [read_formatted(cases.images, position, image_format)]
-                continue
-            tiles = open_tiles(cases.slides[position], image_format)
-            places = rng.permutation(len(tiles))[: _SAMPLED_IMAGES // len(chosen)]
-            if len(places):
-                yield [format_image(tiles[place], image_format, case) for place in places.tolist()]
 
     def _fit_familiarity(
         self, cases: Cases, entries: list[Path], held: list[Path], groups: Any, sample: Images, seed: int
@@ -455,7 +311,7 @@ class TileDBN(Stack):
     def _training_inputs(self, cases: Cases) -> tuple[list[Path], np.ndarray | Bags]:
         """Return each case's entry in the cache, and the head's inputs."""
         entries = self._extractor.entries(cases)
-        _require_tissue(np.array([len(read_entry(entry)) > 0 for entry in entries]))
+        require_tissue(np.array([len(read_entry(entry)) > 0 for entry in entries]))
         return entries, self._inputs(entries, cases.covariates)
 
     def _inputs(self, entries: list[Path], covariates: pd.DataFrame | None) -> np.ndarray | Bags:
@@ -476,18 +332,21 @@ class TileDBN(Stack):
     def _read_tiles(self, slide: SlideLike) -> Tiles:
         records = read_entry(self._extractor.slide_entry(slide))
         if not len(records):
-            evidence = np.empty((0, len(self.classes_) if _classifies(self) else 1))
+            evidence = np.empty((0, len(self.classes_) if classifies(self) else 1))
             return Tiles(records["corners"], np.empty(0, object), evidence, records["tissue"])
         with reproducible_threads():
             laboratory, causes = judge_records(self.familiarity_, records)
         evidence = self._corrected(self.head_.tile_evidence(records["features"]), records["features"], laboratory)
         return Tiles(records["corners"], reasons_for(causes), evidence, records["tissue"])
 
-    def _head_logits(self, inputs: np.ndarray | Bags) -> np.ndarray:
-        return np.log(self.head_.predict_proba(inputs).clip(1e-300))
+    def _examine(self, cases: Cases) -> Assessment:
+        if cases.slides and not self.takes_bags_:
+            return judge_cases(cases, self._read_tiles, self.pooling_rule_)
+        return super()._examine(cases)
 
-    def _corrected(self, outputs: np.ndarray, inputs: np.ndarray | Bags, laboratory: np.ndarray) -> np.ndarray:
-        return self.familiarity_.laboratories.corrected(outputs, lambda: _means(inputs), laboratory)
+    @property
+    def _laboratories(self) -> Laboratories:
+        return self.familiarity_.laboratories
 
     def _export(self) -> tuple[Tensors, dict[str, Any]]:
         head_tensors, head = self.head_._describe()
@@ -504,8 +363,7 @@ class TileDBN(Stack):
         }
 
     def _settings(self) -> dict[str, Any]:
-        head = {"estimator": type(self.head).__name__, "settings": self.head._settings()}
-        return super()._settings() | {"head": head, "encoder": self.encoder and str(self.encoder)}
+        return super()._settings() | {"encoder": self.encoder and str(self.encoder)}
 
     def _restore(self, tensors: Tensors, fitted: dict[str, Any]) -> None:
         reader = TileReader(**fitted["reader"] | {"format": ImageFormat(**fitted["reader"]["format"])})
@@ -520,12 +378,3 @@ class TileDBN(Stack):
         self.alarm_levels_ = fitted["alarm_levels"]
         self.background_, self._filter_records = fitted["background"], fitted["pretraining"]
         self.head_ = clone(self.head)._revive(unnest(tensors, "head"), fitted["head"])
-
-
-def _means(inputs: np.ndarray | Bags) -> np.ndarray:
-    return inputs.means() if isinstance(inputs, Bags) else inputs
-
-
-def _require_tissue(has_any: np.ndarray) -> None:
-    if not has_any.all():
-        raise InputError(f"No tissue was found in case {has_any.argmin()}.")
