@@ -261,7 +261,7 @@ class ConvDBNClassifier(StackClassifier):
         return self._read_tiles(slide).map
 
     def transform(self, X: Any) -> np.ndarray:
-        """Return the statistics of the filters' activity. A slide gets the mean of its tiles', or NaN if it has none."""
+        """Return the statistics of the filters' activity. A slide gets the mean of its tiles', or else NaN."""
         check_is_fitted(self)
         if not holds_slides(X):
             return self.scorer_.describe_images(Images.of(X))

@@ -34,24 +34,28 @@ class Scorer:
     seed: int
 
     def compare(
-        self, model: np.ndarray, baselines: dict[str, np.ndarray], called: np.ndarray | None = None
+        self,
+        model: np.ndarray,
+        baselines: dict[str, np.ndarray],
+        called: np.ndarray | None = None,
+        baselines_called: dict[str, np.ndarray] | None = None,
     ) -> dict[str, Any]:
         """Compute the ``test``, ``baselines`` and ``differences`` of ``metrics.json`` from probabilities.
 
-        ``called`` holds the model's classes by number, if they are not simply the likeliest.
+        ``called`` holds the model's classes by number, if they are not simply the likeliest, and
+        ``baselines_called`` the baselines'.
         """
         called = model.argmax(axis=1) if called is None else called
         draws = self._draws(model, called)
-        others = {name: self._draws(each, each.argmax(axis=1)) for name, each in baselines.items()}
+        calls = baselines_called or {name: each.argmax(axis=1) for name, each in baselines.items()}
+        others = {name: self._draws(each, calls[name]) for name, each in baselines.items()}
         gaps = {}
         for name, other in others.items():
-            are_same = np.array_equal(model, baselines[name]) and np.array_equal(called, model.argmax(axis=1))
+            are_same = np.array_equal(model, baselines[name]) and np.array_equal(called, calls[name])
             gaps[name] = differences(_named(draws), _named(other), _named(self._supports), are_same)
         return {
             "test": self._summary(model, called, draws),
-            "baselines": {
-                name: self._summary(each, each.argmax(axis=1), others[name]) for name, each in baselines.items()
-            },
+            "baselines": {name: self._summary(each, calls[name], others[name]) for name, each in baselines.items()},
             "differences": gaps,
         }
 

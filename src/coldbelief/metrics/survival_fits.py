@@ -75,38 +75,60 @@ def log_rank(patients: pd.DataFrame, groups: np.ndarray) -> dict[str, float]:
 
 def hazard_ratio(patients: pd.DataFrame, score: np.ndarray, covariates: pd.DataFrame | None) -> dict[str, Any]:
     """Estimate the hazard ratio for one unit of the score, adjusted for the covariates and stratified by fold."""
-    from lifelines import CoxPHFitter
-    from lifelines.exceptions import ConvergenceError
-
-    terms = np.column_stack([score, *_adjustments(covariates)])
-    within = terms - pd.DataFrame(terms).groupby(patients["fold"].to_numpy()).transform("mean").to_numpy()
+    terms = np.column_stack([score, *adjustments(covariates).values()])
+    within = _within_folds(patients, terms)
     if not within[:, 0].std() > 1e-9:
         raise UndefinedError("the features give every patient the same risk")
-    if (n_events := patients["event"].sum()) < (needed := max(_FEWEST_EVENTS, 2 * terms.shape[1])):
-        raise UndefinedError(f"there are {n_events} events, and this Cox model needs at least {needed}")
+    _require_events(patients, terms)
     explained = within[:, 1:] @ np.linalg.lstsq(within[:, 1:], within[:, 0])[0]
     if (within[:, 0] - explained).std() < 1e-4 * within[:, 0].std():
         raise UndefinedError("the features' risk is collinear with the covariates")
-
-    table = pd.DataFrame(terms).add_prefix("term").join(patients[["time", "event", "fold"]].reset_index(drop=True))
-    penalties = np.sign(np.arange(terms.shape[1])) * _COVARIATE_PRECISION / len(table)
-    unsettled = UndefinedError("the Cox model does not converge, as when a score orders the events perfectly")
-    try:
-        with warnings.catch_warnings(record=True, action="always") as caught:
-            fit = CoxPHFitter(penalizer=penalties).fit(table, "time", "event", strata="fold").summary.loc["term0"]
-    except ConvergenceError as error:
-        raise unsettled from error
-    if not fit["se(coef)"] * within[:, 0].std() < _WIDEST_ERROR or any(
-        "failed to converge" in str(warning.message) for warning in caught
-    ):
-        raise unsettled
-    ends = [_interval_end(patients, terms, fit["coef"], side * _Z * fit["se(coef)"]) for side in (-1, 1)]
+    fit = fit_cox(patients, terms, n_unpenalised=1)[0].summary.loc["term0"]
     return {
         "ratio": float(fit["exp(coef)"]),
-        "interval": np.exp(np.minimum(ends, _LARGEST_LOG)).tolist(),
+        "interval": interval_of(patients, terms, fit),
         "p": float(fit["p"]),
         "adjusted_for": [] if covariates is None else list(covariates),
     }
+
+
+def fit_cox(patients: pd.DataFrame, terms: np.ndarray, n_unpenalised: int) -> tuple[Any, pd.DataFrame]:
+    """Fit lifelines' Cox model, stratified by fold, and also return its table, whose terms are ``term0`` and so on.
+
+    The first ``n_unpenalised`` terms are scores, which must be well determined.
+    """
+    from lifelines import CoxPHFitter
+    from lifelines.exceptions import ConvergenceError
+
+    _require_events(patients, terms)
+    table = pd.DataFrame(terms).add_prefix("term").join(patients[["time", "event", "fold"]].reset_index(drop=True))
+    penalties = (np.arange(terms.shape[1]) >= n_unpenalised) * _COVARIATE_PRECISION / len(table)
+    unsettled = UndefinedError("the Cox model does not converge, as when a score orders the events perfectly")
+    try:
+        with warnings.catch_warnings(record=True, action="always") as caught:
+            fitter = CoxPHFitter(penalizer=penalties).fit(table, "time", "event", strata="fold")
+    except ConvergenceError as error:
+        raise unsettled from error
+    errors = fitter.standard_errors_.to_numpy() * _within_folds(patients, terms).std(axis=0)
+    has_failed = any("failed to converge" in str(warning.message) for warning in caught)
+    if has_failed or not np.isfinite(errors).all() or (errors[:n_unpenalised] >= _WIDEST_ERROR).any():
+        raise unsettled
+    return fitter, table
+
+
+def interval_of(patients: pd.DataFrame, terms: np.ndarray, fit: pd.Series) -> list[float]:
+    """Return the interval of the first term's hazard ratio, given its row of lifelines' summary."""
+    ends = [_interval_end(patients, terms, fit["coef"], side * _Z * fit["se(coef)"]) for side in (-1, 1)]
+    return np.exp(np.minimum(ends, _LARGEST_LOG)).tolist()
+
+
+def _within_folds(patients: pd.DataFrame, terms: np.ndarray) -> np.ndarray:
+    return terms - pd.DataFrame(terms).groupby(patients["fold"].to_numpy()).transform("mean").to_numpy()
+
+
+def _require_events(patients: pd.DataFrame, terms: np.ndarray) -> None:
+    if (n_events := patients["event"].sum()) < (needed := max(_FEWEST_EVENTS, 2 * terms.shape[1])):
+        raise UndefinedError(f"there are {n_events} events, and this Cox model needs at least {needed}")
 
 
 def _interval_end(patients: pd.DataFrame, terms: np.ndarray, estimate: float, wald_step: float) -> float:
@@ -146,15 +168,24 @@ def _interval_end(patients: pd.DataFrame, terms: np.ndarray, estimate: float, wa
     return estimate + optimize.brentq(lambda steps: profile(steps) - limit, 1, furthest, xtol=1e-3) * wald_step
 
 
-def _adjustments(covariates: pd.DataFrame | None) -> list[np.ndarray]:
-    """Encode covariates. A number's gaps take the median, and each category but one gets an indicator."""
-    terms = []
-    for _, cells in () if covariates is None else covariates.items():
-        if pd.api.types.is_numeric_dtype(cells):
-            terms.append(cells.fillna(cells.dropna().median()).to_numpy(float))
-        else:
-            terms += list(pd.get_dummies(cells.fillna(""), drop_first=True).to_numpy(float).T)
-    return [term for term in terms if np.ptp(term) > 0]
+def adjustments(covariates: pd.DataFrame | None) -> dict[str, np.ndarray]:
+    """Encode covariates as named terms. A number is standardised, and its gaps take the median.
+
+    Each category but the commonest gets an indicator, and a gap is a category.
+    """
+    terms = {}
+    for name, cells in () if covariates is None else covariates.items():
+        if not pd.api.types.is_numeric_dtype(cells):
+            cells = cells.fillna("missing")
+            reference = cells.mode()[0]
+            for level in sorted(set(cells) - {reference}):
+                terms[f"{name}: {level} against {reference}"] = (cells == level).to_numpy(float)
+        elif cells.nunique() > 1:
+            values = cells.fillna(cells.median()).to_numpy(float)
+            # A column of two values, such as 0 and 1, reads best from the one to the other.
+            step = np.ptp(values) if cells.nunique() == 2 else float(f"{values.std():.2g}")
+            terms[f"{name}, for {step:g} more"] = (values - values.mean()) / step
+    return terms
 
 
 def _kaplan_meier(patients: pd.DataFrame) -> pd.DataFrame:

@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 
 from coldbelief.grouping import clusters_of
+from coldbelief.metrics import survival_checks as checks
 from coldbelief.metrics import survival_fits as fits
 from coldbelief.metrics.intervals import (
     NO_SUPPORT,
@@ -48,12 +49,14 @@ def score_survival(
     covariates: pd.DataFrame | None,
     horizons: Sequence[float],
     seed: int,
+    with_fits: bool = True,
 ) -> dict[str, Any]:
     """Compute the statistics of ``metrics.json``. One that has no value is None, with its reason in ``undefined``.
 
     ``patients`` has ``group``, ``time``, ``event``, ``fold`` and ``repeat``: a row for each patient and repeat.
     The other frames have the same rows. ``model`` and the baselines have ``risk`` and ``survival_<horizon>``,
-    and ``model`` also ``feature_risk`` and ``risk_group``. Curves and tests are of the first repeat.
+    and ``model`` also ``feature_risk`` and ``risk_group``. Curves and tests are of the first repeat. They are left
+    out unless ``with_fits`` is set.
     """
     patients = patients.reset_index(drop=True).astype({"time": float, "event": bool})
     first = (patients["repeat"] == patients["repeat"].min()).to_numpy()
@@ -81,8 +84,7 @@ def score_survival(
             undefined[statistic.__name__] = str(reason)
             return {statistic.__name__: None}
 
-    adjustments = None if covariates is None else covariates[first]
-    return {
+    scores = {
         "test": summary(model, draws),
         "baselines": {name: summary(baselines[name], other) for name, other in other_draws.items()},
         "differences": {
@@ -101,10 +103,26 @@ def score_survival(
             for index, ((repeat, fold), rows) in enumerate(folds.items())
         ],
         "horizons": [float(horizon) for horizon in horizons],
-        **attempt(fits.hazard_ratio, model["feature_risk"].to_numpy(float)[first], adjustments),
+        "undefined": undefined,
+    }
+    if not with_fits:
+        return scores
+
+    def survival_at(horizon: float) -> dict[str, np.ndarray]:
+        tables = {"model": model, **baselines}
+        return {name: table[f"survival_{horizon:g}"].to_numpy(float)[first] for name, table in tables.items()}
+
+    adjustments = None if covariates is None else covariates[first]
+    feature_risk = model["feature_risk"].to_numpy(float)[first]
+    followed = [horizon for horizon in horizons if np.isfinite(draws[f"auc_{horizon:g}"][0])]
+    return scores | {
+        **attempt(fits.hazard_ratio, feature_risk, adjustments),
+        **attempt(checks.cox_terms, feature_risk, adjustments),
+        **attempt(checks.median_follow_up),
+        **attempt(checks.calibration_slope, model["risk"].to_numpy(float)[first]),
+        "decision_curves": {f"{each:g}": checks.decision_curve_at(once, survival_at(each), each) for each in followed},
         **attempt(fits.log_rank, groups),
         "kaplan_meier": fits.risk_group_curves(once, groups, _ticks(once["time"].max())),
-        "undefined": undefined,
     }
 
 

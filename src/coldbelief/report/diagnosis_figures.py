@@ -10,7 +10,8 @@ from sklearn.metrics import roc_curve
 
 from coldbelief.estimators.conv import ConvDBNClassifier
 from coldbelief.imaging.formatting import as_floats
-from coldbelief.report.drawing import COLOURS, GREY, as_svg, short
+from coldbelief.report.drawing import BASELINE_STYLES, COLOURS, GREY, as_svg, short
+from coldbelief.report.study_figures import shared_figures
 from coldbelief.studies.results import Result
 from coldbelief.tasks.diagnosis import probabilities_of
 
@@ -47,7 +48,7 @@ def draw_all(result: Result) -> dict[str, str]:
         figures["filters"] = filters({start: model.pretrained_filters_, "After fine-tuning": model.filters_})
     if any("beta" in layer["history"] for layer in model.pretraining_):
         figures["annealer"] = annealer(model.pretraining_)
-    return figures
+    return figures | shared_figures(result.metrics)
 
 
 def _worst_mistakes(result: Result) -> list[Mistake]:
@@ -88,8 +89,8 @@ def roc(result: Result) -> Figure:
         is_class = truth == index
         if result.metrics["positive"] in (None, name) and 0 < is_class.sum() < len(is_class):
             colour = COLOURS[index % len(COLOURS)]
-            for baseline in baselines.values():
-                axes.plot(*roc_curve(is_class, baseline[:, index])[:2], ":", color=colour, linewidth=1)
+            for baseline, style in zip(baselines.values(), BASELINE_STYLES, strict=False):
+                axes.plot(*roc_curve(is_class, baseline[:, index])[:2], style, color=colour, linewidth=1)
             (line,) = axes.plot(*roc_curve(is_class, predicted[:, index])[:2], color=colour)
             curves[line] = f"{short(name)} ({result.metrics['test']['by_class'][name]['auc']:.3f})"
     if 0 < len(curves) <= _MOST_LABELS:
@@ -127,12 +128,16 @@ def calibration(result: Result) -> Figure:
     shown = [classes.index(positive)] if positive else list(range(len(classes)))
     outcomes = (truth[:, None] == shown).ravel()
     edges = np.linspace(0, 1, 6 if len(truth) < 1000 else 11)
+    styles = dict(zip(baselines, BASELINE_STYLES, strict=False))
     for name, probabilities in {**baselines, "model": predicted}.items():
         stated = probabilities[:, shown].ravel()
         counts, sums, hits = (
             np.histogram(stated, edges, weights=weights)[0] for weights in (None, stated, outcomes * 1.0)
         )
-        used, style = (counts > 0, {"color": COLOURS[0]} if name == "model" else {"color": GREY, "linestyle": ":"})
+        used, style = (
+            counts > 0,
+            {"color": COLOURS[0]} if name == "model" else {"color": GREY, "linestyle": styles[name]},
+        )
         axes.plot(
             sums[used] / counts[used],
             hits[used] / counts[used],

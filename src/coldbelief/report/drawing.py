@@ -20,6 +20,7 @@ Arguments = ParamSpec("Arguments")
 # Okabe and Ito's colours, which readers with colour blindness can tell apart.
 COLOURS = ["#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000"]
 GREY = "#8a8f98"
+BASELINE_STYLES = (":", "--", "-.")
 _STYLE: Any = {
     "font.size": 9,
     "axes.spines.top": False,

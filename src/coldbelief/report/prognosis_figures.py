@@ -4,13 +4,16 @@ from typing import Any
 
 import numpy as np
 from matplotlib.figure import Figure
+from matplotlib.ticker import LogLocator
 
 from coldbelief.report.diagnosis_figures import annealer
-from coldbelief.report.drawing import COLOURS, GREY, as_svg
+from coldbelief.report.drawing import COLOURS, GREY, as_svg, number_log_axis, short
+from coldbelief.report.study_figures import shared_figures
 from coldbelief.studies.results import Result
 
 _GROUP_COLOURS = {"low": COLOURS[0], "high": COLOURS[1]}
 _PANELS_ACROSS = 3
+_FURTHEST_RATIO = 30.0
 
 
 def page_values(result: Result) -> dict[str, Any]:
@@ -26,7 +29,38 @@ def draw_all(result: Result) -> dict[str, str]:
         figures["calibration"] = calibration(metrics)
     if any("beta" in layer["history"] for layer in layers):
         figures["annealer"] = annealer(layers)
-    return figures
+    if metrics["cox_terms"]:
+        figures["forest"] = forest(metrics["cox_terms"])
+    return figures | shared_figures(metrics)
+
+
+@as_svg
+def forest(terms: list[dict[str, Any]]) -> Figure:
+    """Draw each hazard ratio, with its figures and its test of proportional hazards beside it."""
+    figure = Figure((11, 1.0 + 0.3 * len(terms)))
+    axes, table = figure.subplots(1, 2, sharey=True, width_ratios=[5, 4])
+    places, reach = np.arange(len(terms)), (1 / _FURTHEST_RATIO, _FURTHEST_RATIO)
+    axes.axvline(1, color=GREY, linewidth=0.6)
+    axes.hlines(places, *np.transpose([term["interval"] for term in terms]).clip(*reach), color=COLOURS[0])
+    axes.plot(np.clip([term["ratio"] for term in terms], *reach), places, "s", color=COLOURS[0], ms=5)
+    axes.set(xscale="log", xlabel="Hazard ratio", ylim=(len(terms) - 0.5, -1.2))
+    axes.set_xlim(min(axes.get_xlim()[0], 0.48), max(axes.get_xlim()[1], 2.1))
+    axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+    number_log_axis(axes)
+    axes.set_yticks(places, [short(term["term"], 48) for term in terms])
+    rows = [("Ratio (95% interval)", "p", "p of proportionality")]
+    for term in terms:
+        figures = "{:.3g} ({:.3g} to {:.3g})".format(term["ratio"], *term["interval"])
+        rows.append((figures, _p_value(term["p"]), _p_value(term["proportional_p"])))
+    for place, cells in enumerate(rows, -1):
+        for left, cell in zip((0.02, 0.48, 0.65), cells, strict=True):
+            table.text(left, place, cell, va="center", weight="bold" if place < 0 else "normal")
+    table.set_axis_off()
+    return figure
+
+
+def _p_value(p: float | None) -> str:
+    return "not defined" if p is None else "< 0.001" if p < 0.001 else f"{p:.3f}"
 
 
 @as_svg

@@ -14,7 +14,9 @@ from coldbelief.estimators.protocols import Predictor
 from coldbelief.inference.inputs import Inputs
 from coldbelief.samplers.audit import USELESS_HEAD_START
 from coldbelief.sequences import Images
+from coldbelief.studies.cohort import cohort_of, flow_of
 from coldbelief.studies.fitting import Fitted
+from coldbelief.studies.importance import importance_of
 from coldbelief.studies.subgroups import by_subgroup, declined_among
 from coldbelief.tasks import Task
 from coldbelief.tasks.predicted import Levels, Predicted, split_curves
@@ -66,6 +68,9 @@ def assemble(
     cases = task.scored_cases(levels)
     metrics |= {"declined": declined_among(task, cases, seed), "by": by_subgroup(task, cases, seed)}
     metrics |= describe_study(task, data, inputs, predicted, models, split, seed)
+    metrics |= {"n_models": len(models), "flow": flow_of(data, predicted.facts)}
+    metrics["cohort"] = cohort_of(data, predicted.facts, by_fold=len(models) > 1)
+    metrics["importance"] = importance_of(task, data, inputs, predicted.scored.facts, models, seed)
     if absent := sorted(set(metrics.get("classes", [])) - set(cases.facts.get("label", []))):
         metrics["cautions"].append(f"The test data has no {inputs.unit}s of {listed(absent)}.")
     return Result(title, metrics, tables_of(levels), predicted.scored, inputs.images, models[0])

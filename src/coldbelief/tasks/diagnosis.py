@@ -2,6 +2,8 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
+from types import MappingProxyType
 from typing import Any, Self, cast
 
 import numpy as np
@@ -16,9 +18,11 @@ from coldbelief.estimators.conv import ConvDBNClassifier
 from coldbelief.estimators.dbn import DBNClassifier
 from coldbelief.estimators.protocols import Classifier, ModelInputs, Predictor
 from coldbelief.estimators.tiles.bag_dbn import BagDBN
+from coldbelief.grouping import clusters_of
 from coldbelief.labels import UNLABELLED, background_class, positive_class, spelling_key
 from coldbelief.learning.pooling import PoolingRule
 from coldbelief.metrics.classification import Scorer
+from coldbelief.metrics.clinical_use import calibration_slope, decision_curve
 from coldbelief.metrics.measures import ACCURACY, BALANCED_ACCURACY
 from coldbelief.needs import ImageFormat
 from coldbelief.sequences import Cases
@@ -30,6 +34,7 @@ from coldbelief.tasks.predicted import Levels, Predicted
 from coldbelief.tasks.recipe import Recipe
 from coldbelief.tasks.task import Examples, Task, TileReading, with_status
 
+_MOST_CURVES = 6
 Baseline = LinearBaseline | AttentionClassifier
 
 
@@ -47,7 +52,10 @@ class Diagnosis(Task[Classifier, Baseline]):
     name = "diagnosis"
     measure = ACCURACY
     headline = BALANCED_ACCURACY
+    loss_title = "log loss"
     pools_images = False
+    # A larger stack was no better on validation slides, and takes a chip several times as long.
+    bag_settings = MappingProxyType({"hidden_layer_sizes": (64, 32), "pretrain_updates": 100})
     target_options = "labels, not --time and --event"
 
     @classmethod
@@ -77,6 +85,19 @@ class Diagnosis(Task[Classifier, Baseline]):
     @classmethod
     def for_prediction(cls, model: Classifier, horizons: Sequence[float] | None) -> Self:
         return cls()
+
+    @classmethod
+    def for_comparison(cls, first: dict[str, Any], second: dict[str, Any], recipe: Recipe) -> Self:
+        classes = list(dict.fromkeys([*second["classes"], *first["classes"]]))
+        names = scored_names(classes, [], recipe.merge or ())
+        scored, others = (sorted({names[spelling_key(name)] for name in own["classes"]}) for own in (first, second))
+        if scored != others:
+            raise InputError(
+                f"One run has the classes {listed(scored)} and the other {listed(others)}. "
+                "--merge NAME=CLASS,CLASS scores several classes as one."
+            )
+        inherited = first["positive"] if first["positive"] in scored else None
+        return cls(positive_class(scored, recipe.positive or inherited, "auto"), names)
 
     @staticmethod
     def baseline_type(name: str) -> type:
@@ -175,12 +196,27 @@ class Diagnosis(Task[Classifier, Baseline]):
         thresholds = [model.threshold_ for model in models if model.threshold_ is not None]
         metrics = scores.pop("inputs") | scores
         metrics |= {"classes": _classes_in(levels["inputs"].table), "positive": self.positive, "thresholds": thresholds}
+        metrics |= self._usefulness(levels["inputs"].scored)
         if len(models) > 1:
             metrics["folds"] = _accuracy_by_fold(levels["inputs"].scored)
         return metrics
 
     def score_alone(self, predicted: Predicted, seed: int) -> dict[str, Any]:
         return self._compare(predicted._replace(baselines={}), seed)["test"]
+
+    def score_pair(self, predicted: Predicted, seed: int) -> dict[str, Any]:
+        return self._compare(predicted, seed) | {"classes": _classes_in(predicted.table), "positive": self.positive}
+
+    def loss(self, facts: pd.DataFrame, table: pd.DataFrame) -> float:
+        table = merge_table(table, self.merged) if self.merged else table
+        truth = pd.Index(_classes_in(table)).get_indexer(facts["label"])
+        return float(-np.log(probabilities_of(table)[np.arange(len(truth)), truth].clip(1e-15)).mean())
+
+    def read_targets(self, rows: pd.DataFrame) -> pd.DataFrame:
+        return rows[["label"]].map(lambda label: (self.merged or {}).get(spelling_key(label), label))
+
+    def read_results(self, rows: pd.DataFrame) -> pd.DataFrame:
+        return rows[["status", "prediction"]].join(rows.filter(regex="^p_").astype(float))
 
     def coverage(self, predicted: Predicted) -> dict[str, Any]:
         """Also give the shares of all cases that have the status ok and are ``right``, or are ``wrong``."""
@@ -208,8 +244,27 @@ class Diagnosis(Task[Classifier, Baseline]):
         classes = _classes_in(level.table)
         baselines = {name: probabilities_of(table) for name, table in level.baselines.items()}
         called = pd.Index(classes).get_indexer(level.table["prediction"])
+        calls = {name: pd.Index(classes).get_indexer(table["prediction"]) for name, table in level.baselines.items()}
         scorer = Scorer(level.facts, classes, self.positive, seed)
-        return scorer.compare(probabilities_of(level.table), baselines, called)
+        return scorer.compare(probabilities_of(level.table), baselines, called, calls)
+
+    def _usefulness(self, scored: Predicted) -> dict[str, Any]:
+        """Give the positive class, or else each class against the rest, a calibration slope and a decision curve."""
+        facts, table, baselines = scored
+        classes = [self.positive] if self.positive else _classes_in(table)
+        tables = {"model": table, **baselines}
+        slopes, curves = {}, {}
+        for name in classes:
+            is_member = (facts["label"] == name).to_numpy()
+            predicted = {key: own[f"p_{name}"].to_numpy(float) for key, own in tables.items()}
+            slopes[name] = calibration_slope(predicted["model"], is_member, clusters_of(facts))
+            if len(classes) <= _MOST_CURVES and 0 < is_member.sum() < len(is_member):
+                curves[name] = decision_curve(predicted, partial(_share_among, is_member))
+        return {"calibration_slopes": slopes, "decision_curves": curves}
+
+
+def _share_among(is_member: np.ndarray, chosen: np.ndarray) -> float:
+    return float(is_member[chosen].mean())
 
 
 def class_names(model: Classifier) -> list[str]:

@@ -32,10 +32,15 @@ def scored_names(classes: Sequence[str], labels: Sequence[str], merges: Sequence
 
 
 def merge_table(table: pd.DataFrame, names: dict[str, str]) -> pd.DataFrame:
-    """Add up the probabilities of classes that are scored under one name, and predict the likeliest sum."""
+    """Add up the probabilities of classes that are scored under one name, and predict the likeliest sum.
+
+    If no classes are joined, the model's own calls stay, since they may rest on a threshold.
+    """
     own = table.filter(regex="^p_")
     sums = own.T.groupby([names[spelling_key(column[2:])] for column in own]).sum(min_count=1).T
     prediction = np.where(sums.isna().any(axis=1), "", sums.columns[sums.to_numpy().argmax(axis=1)])
+    if sums.shape[1] == own.shape[1]:
+        prediction = table["prediction"].map(lambda name: names.get(spelling_key(name), "")).to_numpy()
     parts = [table.filter(["status"]), table[[]].assign(prediction=prediction), sums.add_prefix("p_")]
     return pd.concat([*parts, table.filter(["reason"])], axis=1)
 

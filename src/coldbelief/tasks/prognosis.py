@@ -15,6 +15,7 @@ from coldbelief.estimators.dbn_survival import DBNSurvival
 from coldbelief.estimators.protocols import Forecast, ModelInputs, SurvivalModel
 from coldbelief.estimators.tiles.bag_dbn import BagDBN
 from coldbelief.metrics.measures import C_INDEX
+from coldbelief.metrics.survival_scores import Concordance
 from coldbelief.metrics.survival_summary import default_horizons, score_survival
 from coldbelief.sequences import Cases
 from coldbelief.tasks.attention_baseline import ATTENTION_POOLING, AttentionCox
@@ -39,6 +40,7 @@ class Prognosis(Task[SurvivalModel, CoxBaseline]):
     name = "prognosis"
     measure = C_INDEX
     headline = C_INDEX
+    loss_title = "1 - C-index"
     pools_images = True
     target_options = "--time and --event"
 
@@ -55,6 +57,11 @@ class Prognosis(Task[SurvivalModel, CoxBaseline]):
     @classmethod
     def for_prediction(cls, model: SurvivalModel, horizons: Sequence[float] | None) -> Self:
         return cls._over(model.times_, np.ones(len(model.times_)), horizons)
+
+    @classmethod
+    def for_comparison(cls, first: dict[str, Any], second: dict[str, Any], recipe: Recipe) -> Self:
+        recipe.refuse(("positive", "merge"), "survival")
+        return cls(sorted(set(first["horizons"]) & set(second["horizons"])), [])
 
     @classmethod
     def _over(cls, time: Any, event: Any, horizons: Sequence[float] | None) -> Self:
@@ -131,15 +138,33 @@ class Prognosis(Task[SurvivalModel, CoxBaseline]):
     def score(self, data: Dataset, levels: Levels, models: Sequence[SurvivalModel], seed: int) -> dict[str, Any]:
         facts, table, baselines = self.scored_cases(levels)
         covariates = None if data.covariates is None else data.covariates.loc[facts.index]
-        return score_survival(_with_folds(facts), table, baselines, covariates, self.horizons, seed)
+        scores = score_survival(_with_folds(facts), table, baselines, covariates, self.horizons, seed)
+        return scores | {"n_with_networks": sum(model.uses_networks_ for model in models)}
 
     def scored_cases(self, levels: Levels) -> Predicted:
         """Each patient counts once."""
         return levels.get("patients", levels["inputs"]).scored
 
     def score_alone(self, predicted: Predicted, seed: int) -> dict[str, Any]:
-        facts, table, _ = predicted
-        return score_survival(_with_folds(facts), table, {}, None, self.horizons, seed)["test"]
+        return self.score_pair(predicted._replace(baselines={}), seed)["test"]
+
+    def score_pair(self, predicted: Predicted, seed: int) -> dict[str, Any]:
+        facts, table, baselines = predicted
+        return score_survival(_with_folds(facts), table, baselines, None, self.horizons, seed, with_fits=False)
+
+    def loss(self, facts: pd.DataFrame, table: pd.DataFrame) -> float:
+        concordance = Concordance(
+            facts["time"].to_numpy(float), facts["event"].to_numpy(bool), table["risk"].to_numpy()
+        )
+        with np.errstate(invalid="ignore"):
+            return 1 - float(concordance(np.ones((len(facts), 1)))[0])
+
+    def read_targets(self, rows: pd.DataFrame) -> pd.DataFrame:
+        return rows[["time", "event"]].astype(float).astype({"event": int})
+
+    def read_results(self, rows: pd.DataFrame) -> pd.DataFrame:
+        numbers = rows[["risk", *(f"survival_{horizon:g}" for horizon in self.horizons)]].astype(float)
+        return rows[["status", "risk_group"]].join(numbers)
 
     def _table(self, model: SurvivalModel, forecast: Forecast) -> pd.DataFrame:
         at_horizons, curves = np.split(forecast.survival, [len(self.horizons)], axis=1)

@@ -1,7 +1,8 @@
 """The interface through which studies and predictions use any task."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from types import MappingProxyType
 from typing import Any, ClassVar, Generic, NamedTuple, Self, TypeVar
 
 import numpy as np
@@ -58,8 +59,14 @@ class Task(ABC, Generic[ModelType, BaselineType]):
     headline: ClassVar[Measure]
     """The figure that a study is judged by."""
 
+    loss_title: ClassVar[str]
+    """What `loss` measures."""
+
     pools_images: ClassVar[bool]
     """Whether all of a patient's images are one training case."""
+
+    bag_settings: ClassVar[Mapping[str, Any]] = MappingProxyType({})
+    """Where the usual head for tile features differs from the estimator's defaults."""
 
     target_options: ClassVar[str]
     """The options that name its target, for messages."""
@@ -79,6 +86,11 @@ class Task(ABC, Generic[ModelType, BaselineType]):
     def for_prediction(cls, model: ModelType, horizons: Sequence[float] | None) -> Self:
         """Set the task up to predict inputs whose targets are unknown."""
 
+    @classmethod
+    @abstractmethod
+    def for_comparison(cls, first: dict[str, Any], second: dict[str, Any], recipe: Recipe) -> Self:
+        """Set the task up to compare two finished runs, which have these ``metrics.json``."""
+
     @staticmethod
     @abstractmethod
     def baseline_type(name: str) -> type:
@@ -94,8 +106,10 @@ class Task(ABC, Generic[ModelType, BaselineType]):
         """Make an unfitted model. ``image_format`` is that of plain images, and None for slides or features."""
         if data.holds_images and not data.holds_bags:
             return self.tile_model(data, recipe, seed)
-        dense = self.dense_model(data, recipe.dense_settings(seed, recipe.layers))
-        return BagDBN(dense, random_state=seed) if data.holds_bags else dense
+        settings = recipe.dense_settings(seed, recipe.layers)
+        if data.holds_bags:
+            return BagDBN(self.dense_model(data, {**self.bag_settings, **settings}), random_state=seed)
+        return self.dense_model(data, settings)
 
     def tile_model(self, data: Dataset, recipe: Recipe, seed: int) -> TileDBN:
         """The recipe's ``layers`` size the first stack that is trained: the filters, or the head after an encoder."""
@@ -168,6 +182,22 @@ class Task(ABC, Generic[ModelType, BaselineType]):
     @abstractmethod
     def score_alone(self, predicted: Predicted, seed: int) -> dict[str, Any]:
         """Score the model on some of the `scored_cases`, in the form of ``test`` in ``metrics.json``."""
+
+    @abstractmethod
+    def score_pair(self, predicted: Predicted, seed: int) -> dict[str, Any]:
+        """Compute only the ``test``, ``baselines`` and ``differences`` of ``metrics.json``, and their terms."""
+
+    @abstractmethod
+    def loss(self, facts: pd.DataFrame, table: pd.DataFrame) -> float:
+        """Score one model's table by a single figure, for which lower is better. It is NaN if there is none."""
+
+    @abstractmethod
+    def read_targets(self, rows: pd.DataFrame) -> pd.DataFrame:
+        """Read the targets from a finished run's table of text, in the terms in which they are scored."""
+
+    @abstractmethod
+    def read_results(self, rows: pd.DataFrame) -> pd.DataFrame:
+        """Read the model's results from such a table."""
 
     def scored_cases(self, levels: Levels) -> Predicted:
         """Return the cases that the headline figures are of."""

@@ -13,7 +13,7 @@ from coldbelief.files import remove_leftovers
 WORK = ".unfinished"
 LEDGER = "chip-seconds"
 _LOCK, _WRITING = "lock", "writing"
-_TABLES = ("predictions.csv", "patients.csv", "nodules.csv", "curves.csv", "trials.csv")
+_TABLES = ("predictions.csv", "patients.csv", "nodules.csv", "curves.csv", "trials.csv", "cases.csv")
 _OUTPUTS = ("model.safetensors", "baseline.safetensors", "metrics.json", *_TABLES, "report.html", "figures")
 
 

@@ -20,7 +20,7 @@ def weights_digest(model: nn.Module) -> str:
 
 
 def format_1_digests(model: nn.Module) -> Iterator[str]:
-    """Yield the hashes that a file of format 1 may hold. They followed the order in which transformers listed weights."""
+    """Yield the hashes that a file of format 1 may hold. They followed the order of the weights."""
     weights = model.state_dict()
     yield digest_of(weights, leaving_out=("pooler.",))
     yield digest_of(_in_order_of_5_0(weights), leaving_out=("pooler.",))
