@@ -312,7 +312,7 @@ class DBNSurvival(DenseStack):
         batch_size = _BAGS_A_BATCH if self.takes_bags_ else _ROWS_A_BATCH
         rate = min(0.02, 0.5 / ranked.shape[1]) if isinstance(self.learning_rate, str) else self.learning_rate
         n_updates = self.max_epochs * max(updates_per_epoch(len(ranked), batch_size), 10)
-        checked = self._examples(inputs.thinned() if self.takes_bags_ else inputs)
+        checked = self._examples(features.thinned() if self.takes_bags_ else ranked)
         task = CoxTask(self._examples(inputs), checked, outcomes, folds, self._usual_dropout())
         schedule = Schedule(n_updates, batch_size, rate, self.weight_decay)
         self.validation_losses_ = finetune(networks, task, schedule, seed, self._later_checkpoint(folder))

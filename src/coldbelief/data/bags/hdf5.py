@@ -40,7 +40,8 @@ class Hdf5Rows:
                 held = ", ".join(list(file)[:8]) or "nothing"
                 raise InputError(f"{path} has no 'features' or 'feats'. It holds: {held}.")
             dataset = _own_dataset(path, file, self._name)
-            self.shape, self.dtype = dataset.shape or (), dataset.dtype
+            self.shape: tuple[int, ...] = dataset.shape or ()
+            self.dtype = dataset.dtype
             self._offsets = _row_offsets(dataset)
 
     def __len__(self) -> int:
