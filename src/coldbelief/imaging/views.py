@@ -12,10 +12,11 @@ from coldbelief.imaging.formatting import as_floats, resized
 from coldbelief.imaging.stains import recolour, restain
 
 _OBJECT_ZOOM, _TEXTURE_ZOOM = 0.1, 0.5
-_BORDER_SHARE = 0.3
+_BORDER_SHARE, _UPRIGHT_SHARE = 0.2, 0.5
 # How another laboratory's image may differ: in the logarithm of its field of view, and how often in other ways.
 _OTHER_ZOOM = 0.25
-_ZOOMED, _SAVED_AGAIN, _PARTLY_GLASS, _RESTAINED, _RECOLOURED = 0.5, 0.5, 0.2, 0.5, 0.3
+_ZOOMED, _SAVED_AGAIN, _PARTLY_GLASS, _RESTAINED, _RECOLOURED = 0.35, 0.5, 0.2, 0.5, 0.24
+_READOUT_ZOOMS = (-0.7, 0.35)
 # A scan is swept in steps of four pixels, so whatever it finds is up to two from the centre.
 _SHIFT = 2.0
 
@@ -50,11 +51,16 @@ def texture_views(images: Sequence[np.ndarray], side: int, turn: bool, rng: np.r
     return np.concatenate([warped, random_views(images[half:], side, turn, rng)])
 
 
-def as_if_elsewhere(pixels: np.ndarray, stained: bool, rng: np.random.Generator) -> np.ndarray:
-    """Return a formatted image as floats, changed as another laboratory's handling of the same tissue might."""
-    if rng.random() < _ZOOMED:
-        pixels = zoomed(pixels, np.exp(rng.uniform(-_OTHER_ZOOM, _OTHER_ZOOM)))
-    floats = as_floats(pixels)
+def as_if_elsewhere(
+    pixels: np.ndarray, stained: bool, rng: np.random.Generator, zoom: float | None = None
+) -> np.ndarray:
+    """Return a formatted image as floats, changed as another laboratory's handling of the same tissue might.
+
+    Its field of view changes by the factor ``zoom``, or else now and then by a small one.
+    """
+    if zoom is None:
+        zoom = np.exp(rng.uniform(-_OTHER_ZOOM, _OTHER_ZOOM)) if rng.random() < _ZOOMED else 1.0
+    floats = as_floats(zoomed(pixels, zoom))
     if not stained:
         return floats
     change = rng.random()
@@ -65,6 +71,11 @@ def as_if_elsewhere(pixels: np.ndarray, stained: bool, rng: np.random.Generator)
     if rng.random() < _PARTLY_GLASS:
         floats = with_glass(floats, rng.uniform(0.05, 0.75), rng)
     return _saved_again(floats, rng) if rng.random() < _SAVED_AGAIN else floats
+
+
+def readout_zoom(rng: np.random.Generator) -> float:
+    """Draw a field of view for a readout to learn from. It may be narrower or wider than any that is familiar."""
+    return float(np.exp(rng.uniform(*_READOUT_ZOOMS))) if rng.random() < 0.5 else 1.0
 
 
 def zoomed(pixels: np.ndarray, factor: float) -> np.ndarray:
@@ -88,7 +99,8 @@ def _saved_again(floats: np.ndarray, rng: np.random.Generator) -> np.ndarray:
 def with_glass(floats: np.ndarray, share: float, rng: np.random.Generator) -> np.ndarray:
     """Paint about this share of an image as glass, beyond a straight edge at any angle or as a border all round."""
     down, across = np.ogrid[-1 : 1 : floats.shape[0] * 1j, -1 : 1 : floats.shape[1] * 1j]
-    angle = rng.uniform(0, 2 * np.pi)
+    # Scanners fill what they did not scan up to edges that are parallel to the image's own.
+    angle = rng.integers(4) * np.pi / 2 if rng.random() < _UPRIGHT_SHARE else rng.uniform(0, 2 * np.pi)
     is_border = rng.random() < _BORDER_SHARE
     reach = np.maximum(abs(down), abs(across)) if is_border else down * np.sin(angle) + across * np.cos(angle)
     is_glass = reach > np.quantile(reach[::2, ::2], 1 - share)
