@@ -20,7 +20,7 @@ from coldbelief.estimators.constraints import Interval, StrOptions
 from coldbelief.estimators.dense_stack import DenseStack
 from coldbelief.estimators.protocols import ROWS_AT_ONCE, PlainFeatures
 from coldbelief.estimators.stack import StackClassifier, known_labels
-from coldbelief.learning.bags import Bags, Examples, sample_of
+from coldbelief.learning.bags import Bags, Examples, attend, attend_as_learned, sample_of
 from coldbelief.learning.batches import stream, updates_per_epoch
 from coldbelief.learning.calibration import calibrate, calibrated_loss
 from coldbelief.learning.checkpoint import Tensors, nest, unnest
@@ -68,6 +68,10 @@ class DBNClassifier(StackClassifier, DenseStack):
         Of fine-tuning, by AdamW. The ``"auto"`` rate is lower for wider layers. A bag counts as 32 rows of a batch.
     dropout : float or "auto"
         The share of each layer's inputs that fine-tuning drops. ``"auto"`` spares layers of under 100.
+    attention : {"evidence", "learned"}
+        How bags are pooled. With ``"evidence"``, each class attends to the tiles that speak most for it, which
+        finds a small tumour from few bags. With ``"learned"``, a further output weighs the tiles for all classes,
+        and the ``"auto"`` rate is lower.
     validation_fraction : float
         Share of the groups held out for early stopping and calibration, unless ``fit`` is given ``X_val``.
     random_state : int, RandomState or None
@@ -88,6 +92,7 @@ class DBNClassifier(StackClassifier, DenseStack):
         **DenseStack._parameter_constraints,
         "pretrain_updates": [Interval(Integral, 1, None, closed="left"), StrOptions({"auto"})],
         "activation": [StrOptions(set(ACTIVATIONS))],
+        "attention": [StrOptions({"evidence", "learned"})],
         "dropout": [Interval(Real, 0, 1, closed="left"), StrOptions({"auto"})],
     }
 
@@ -103,6 +108,7 @@ class DBNClassifier(StackClassifier, DenseStack):
         learning_rate: float | str = "auto",
         weight_decay: float = 0.03,
         dropout: float | str = "auto",
+        attention: str = "evidence",
         validation_fraction: float = 0.1,
         random_state: Any = None,
     ) -> None:
@@ -115,6 +121,7 @@ class DBNClassifier(StackClassifier, DenseStack):
         self.learning_rate = learning_rate
         self.weight_decay = weight_decay
         self.dropout = dropout
+        self.attention = attention
         self.validation_fraction = validation_fraction
         self.random_state = random_state
 
@@ -145,6 +152,7 @@ class DBNClassifier(StackClassifier, DenseStack):
         if background is not None and background not in self.classes_.tolist():
             raise InputError(f"The background {background!r} is not among the classes {self.classes_.tolist()}.")
         self.background_, self.threshold_ = background, None
+        self.learns_attention_ = self.attention == "learned" and isinstance(X, Bags)
         held, unlabelled = (X[:0] if each is None else self._validate(each) for each in (X_val, X_unlabelled))
         held_labels = labels[:0] if X_val is None else self._encode_validation(y_val, len(held))
         contents = [sample_of(each) for each in (X, held, unlabelled) if checkpoint and len(each)]
@@ -227,6 +235,12 @@ class DBNClassifier(StackClassifier, DenseStack):
         check_is_fitted(self, "blend_")
         return self.blend_ @ self._scores(self._tiles(features))
 
+    def tile_attention(self, features: Any) -> np.ndarray:
+        """Return the log of each tile's learned weight in its bag, apart from a constant. It is zero without any."""
+        check_is_fitted(self, "blend_")
+        tiles = self._tiles(features)
+        return self._examples(tiles).outputs(self.network_)[:, -1] if self.learns_attention_ else np.zeros(len(tiles))
+
     def sample(self, n_samples: int = 1) -> np.ndarray:
         """Rows from the pre-trained stack: the top RBM is sampled, and each layer draws the one below."""
         check_is_fitted(self, "blend_")
@@ -247,8 +261,11 @@ class DBNClassifier(StackClassifier, DenseStack):
     def _reference(self) -> int | None:
         return None if self.background_ is None else self.classes_.tolist().index(self.background_)
 
+    def _examples(self, X: np.ndarray | Bags) -> Examples:
+        return Examples(X, self.mean_, self.scale_, attend_as_learned if self.learns_attention_ else attend)
+
     def _network(self) -> DenseNet:
-        return DenseNet(self._sizes(len(self.classes_)), self.activation, self._reference)
+        return DenseNet(self._sizes(len(self.classes_) + self.learns_attention_), self.activation, self._reference)
 
     def _fit_linear(self, X: np.ndarray, labels: np.ndarray, groups: np.ndarray, seed: int) -> Tensor:
         weights = fit_logistic(self._examples(X).rows()[:], labels, groups, seed)
@@ -264,7 +281,8 @@ class DBNClassifier(StackClassifier, DenseStack):
 
     def _schedule(self, X: np.ndarray | Bags) -> Schedule:
         sizes = self._sizes(len(self.classes_))
-        rate = min(0.025, 1.6 / max(sizes[:-1])) if isinstance(self.learning_rate, str) else self.learning_rate
+        usual_rate = min(0.025, (0.2 if self.learns_attention_ else 1.6) / max(sizes[:-1]))
+        rate = usual_rate if isinstance(self.learning_rate, str) else self.learning_rate
         n_weights = sum(below * above for below, above in pairwise(sizes))
         batch_size = -(-self.batch_size // _ROWS_A_BAG) if isinstance(X, Bags) else self.batch_size
         n_updates = self.max_epochs * max(updates_per_epoch(len(X), batch_size), 10)
@@ -277,7 +295,8 @@ class DBNClassifier(StackClassifier, DenseStack):
         if not len(X):
             return np.empty((0, len(paths), len(self.classes_)))
         with reproducible_threads():
-            return self._examples(X).outputs(lambda rows: torch.stack([path(rows).cpu() for path in paths], dim=1))
+            scores = self._examples(X).outputs(lambda rows: torch.stack([path(rows).cpu() for path in paths], dim=1))
+        return scores[:, :, : len(self.classes_)]
 
     def _logits(self, X: Any) -> np.ndarray:
         check_is_fitted(self, "blend_")
@@ -296,6 +315,7 @@ class DBNClassifier(StackClassifier, DenseStack):
     def _export(self) -> tuple[Tensors, dict[str, Any]]:
         tensors, fitted = self._export_stack()
         tensors |= nest(network=self.network_.state_dict())
+        fitted["learns_attention"] = self.learns_attention_
         tensors |= {} if self.linear_ is None else {"linear": self.linear_}
         return tensors, fitted | self._export_shared() | {"background": self.background_}
 
@@ -304,6 +324,7 @@ class DBNClassifier(StackClassifier, DenseStack):
         self._restore_stack(tensors, fitted)
         self.background_, self.threshold_ = fitted["background"], None
         self.linear_ = tensors.get("linear")
+        self.learns_attention_ = fitted.get("learns_attention", False)
         self.network_ = self._network()
         self.network_.load_state_dict(unnest(tensors, "network"))
 

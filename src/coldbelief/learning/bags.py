@@ -177,6 +177,11 @@ def attend(evidence: Tensor) -> Tensor:
     return (evidence.softmax(0) * evidence).sum(0)
 
 
+def attend_as_learned(outputs: Tensor) -> Tensor:
+    """Pool tiles, along the first axis. The last of each tile's outputs is the log of its weight for the others."""
+    return (outputs[..., -1:].softmax(0) * outputs[..., :-1]).sum(0)
+
+
 @dataclass(frozen=True)
 class Examples:
     """Rows or bags, which give one output each when a function of standardised rows is applied.

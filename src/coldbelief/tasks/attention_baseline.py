@@ -12,7 +12,7 @@ from torch.nn import functional
 
 from coldbelief.estimators.protocols import Regressors
 from coldbelief.grouping import deal
-from coldbelief.learning.bags import Bags, Examples
+from coldbelief.learning.bags import Bags, Examples, attend_as_learned
 from coldbelief.learning.batches import stream, updates_per_epoch
 from coldbelief.learning.calibration import calibrate, calibrated_loss
 from coldbelief.learning.checkpoint import Checkpoint
@@ -50,10 +50,6 @@ class _Network(nn.Module):
         return functional.linear(inputs, self.weights[number], self.biases[number])
 
 
-def _pool(scores: Tensor) -> Tensor:
-    return scores[:, -1].softmax(0) @ scores[:, :-1]
-
-
 @dataclass
 class _Training:
     examples: Examples
@@ -87,7 +83,7 @@ class _Attention:
         """Train from random weights. The ``held_loss`` of the ``held`` bags' outputs chooses when to stop."""
         mean, scale = (each.numpy() for each in mean_and_scale(ArrayRows(bags.survey(), Tensor.double)))
         network = _Network(len(mean), n_outputs, stream(seed, ATTENTION_POOLING))
-        examples, held_examples = (Examples(each, mean, scale, _pool) for each in (bags, held.thinned()))
+        examples, held_examples = (Examples(each, mean, scale, attend_as_learned) for each in (bags, held.thinned()))
         n_updates = _N_EPOCHS * max(updates_per_epoch(len(bags), _BAGS_A_BATCH), 10)
         schedule = Schedule(n_updates, _BAGS_A_BATCH, _LEARNING_RATE, _WEIGHT_DECAY)
         with reproducible_threads():
@@ -100,7 +96,7 @@ class _Attention:
         network = _Network(len(self.mean), self.n_outputs.item(), stream(0, ATTENTION_POOLING))
         nn.utils.vector_to_parameters(torch.tensor(self.parameters), network.parameters())
         with reproducible_threads():
-            return Examples(bags, self.mean, self.scale, _pool).outputs(network)
+            return Examples(bags, self.mean, self.scale, attend_as_learned).outputs(network)
 
 
 @dataclass(frozen=True)

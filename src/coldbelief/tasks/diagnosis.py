@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from types import MappingProxyType
 from typing import Any, Self, cast
 
 import numpy as np
@@ -54,8 +53,6 @@ class Diagnosis(Task[Classifier, Baseline]):
     headline = BALANCED_ACCURACY
     loss_title = "log loss"
     pools_images = False
-    # A larger stack was no better on validation slides, and takes a chip several times as long.
-    bag_settings = MappingProxyType({"hidden_layer_sizes": (64, 32), "pretrain_updates": 100})
     target_options = "labels, not --time and --event"
 
     @classmethod
@@ -113,6 +110,13 @@ class Diagnosis(Task[Classifier, Baseline]):
         chosen |= {"n_filters": recipe.layers, "window": data.window, "spacing": data.spacing}
         settings = recipe.settings(seed, **chosen, **recipe.fine_tuning)
         return ConvDBNClassifier(image_size=image_format.size, background=recipe.asked_background, **settings)
+
+    def bag_settings(self, data: Dataset, recipe: Recipe) -> dict[str, Any]:
+        """One layer did best on validation slides. Against a background, a few tiles must be able to decide."""
+        classes = np.unique(self.targets(data.rows)).tolist()
+        has_background = background_class(classes, recipe.positive, recipe.asked_background) is not None
+        attention = "evidence" if has_background else "learned"
+        return {"hidden_layer_sizes": (96,), "pretrain_updates": 100, "max_epochs": 20, "attention": attention}
 
     def dense_model(self, data: Dataset, settings: dict[str, Any]) -> DBNClassifier:
         return DBNClassifier(**settings)

@@ -1,8 +1,7 @@
 """The interface through which studies and predictions use any task."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from types import MappingProxyType
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, ClassVar, Generic, NamedTuple, Self, TypeVar
 
 import numpy as np
@@ -65,9 +64,6 @@ class Task(ABC, Generic[ModelType, BaselineType]):
     pools_images: ClassVar[bool]
     """Whether all of a patient's images are one training case."""
 
-    bag_settings: ClassVar[Mapping[str, Any]] = MappingProxyType({})
-    """Where the usual head for tile features differs from the estimator's defaults."""
-
     target_options: ClassVar[str]
     """The options that name its target, for messages."""
 
@@ -108,8 +104,12 @@ class Task(ABC, Generic[ModelType, BaselineType]):
             return self.tile_model(data, recipe, seed)
         settings = recipe.dense_settings(seed, recipe.layers)
         if data.holds_bags:
-            return BagDBN(self.dense_model(data, {**self.bag_settings, **settings}), random_state=seed)
+            return BagDBN(self.dense_model(data, self.bag_settings(data, recipe) | settings), random_state=seed)
         return self.dense_model(data, settings)
+
+    def bag_settings(self, data: Dataset, recipe: Recipe) -> dict[str, Any]:
+        """Return the settings in which the usual head for tile features differs from the estimator's defaults."""
+        return {}
 
     def tile_model(self, data: Dataset, recipe: Recipe, seed: int) -> TileDBN:
         """The recipe's ``layers`` size the first stack that is trained: the filters, or the head after an encoder."""

@@ -27,7 +27,7 @@ from coldbelief.learning.calibration import calibrate
 from coldbelief.learning.checkpoint import Tensors, nest, unnest
 from coldbelief.learning.familiarity.laboratories import Descriptions, Laboratories, Laboratory
 from coldbelief.learning.pooling import PoolingRule, overall_reason
-from coldbelief.learning.rows import ArrayRows
+from coldbelief.learning.rows import CHUNK, ArrayRows
 from coldbelief.learning.threads import reproducible_threads
 from coldbelief.needs import Needs
 from coldbelief.sequences import Cases
@@ -127,19 +127,25 @@ class BagDBN(TileModel):
         return CaseBags(Cases.of(X, covariates), self.head_.n_features_in_)
 
     def map_features(self, tiles: Any, corners: np.ndarray) -> TileMap:
-        """Score each of a slide's tiles on its own."""
+        """Score each of a slide's tiles by the network, whose evidence fades where its attention is below the average.
+
+        The ridge on the mean has no part in this, since a single tile lies far outside the means that it knows.
+        """
         check_is_fitted(self)
-
-        def score(rows: torch.Tensor) -> torch.Tensor:
-            features = rows.numpy()
-            laboratory, is_familiar = self.laboratories_.place(_described(features))
-            evidence = self.head_.tile_evidence(features)
-            if classifies(self):
-                evidence = self._blended(evidence, features)
-            return torch.from_numpy(np.c_[is_familiar, self._corrected(evidence, features, laboratory)])
-
-        scores = ArrayRows(tiles).map(score).numpy()
-        return TileMap(corners, status_for(np.where(scores[:, 0], "", _UNFAMILIAR)), scores[:, 1:])
+        rows = ArrayRows(tiles)
+        shares = np.ones(len(rows))
+        if classifies(self):
+            attention = rows.map(lambda chunk: torch.from_numpy(self.head_.tile_attention(chunk)))
+            shares = (len(rows) * attention.softmax(0)).clamp(max=1).numpy()
+        evidence, is_familiar = [], []
+        for start in range(0, len(rows), CHUNK):
+            features = rows[start : start + CHUNK].numpy()
+            placement = self.laboratories_.place(_described(features))
+            own = self.head_.tile_evidence(features) * shares[start : start + CHUNK, None]
+            evidence.append(self._corrected(own, features, placement.laboratory))
+            is_familiar.append(placement.is_familiar)
+        status = status_for(np.where(np.concatenate(is_familiar), "", _UNFAMILIAR))
+        return TileMap(corners, status, np.concatenate(evidence))
 
     @available_if(classifies)
     def plain_features(self, X: Any) -> PlainFeatures:
@@ -177,10 +183,7 @@ class BagDBN(TileModel):
         self.network_weight_, self.ridge_ = float(blend[0]), blend[1] * ridge
 
     def _logits(self, inputs: np.ndarray | Bags) -> np.ndarray:
-        return self._blended(super()._logits(inputs), means_of(inputs))
-
-    def _blended(self, network_logits: np.ndarray, features: np.ndarray) -> np.ndarray:
-        return self.network_weight_ * network_logits + ridge_logits(self.ridge_, features)
+        return self.network_weight_ * super()._logits(inputs) + ridge_logits(self.ridge_, means_of(inputs))
 
     def _read(self, cases: Cases) -> tuple[Bags, np.ndarray, Verdicts]:
         bags = self.bags(cases)
