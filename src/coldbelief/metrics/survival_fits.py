@@ -169,8 +169,9 @@ def _interval_end(patients: pd.DataFrame, terms: np.ndarray, estimate: float, wa
 
 
 def adjustments(covariates: pd.DataFrame | None) -> dict[str, np.ndarray]:
-    """Encode covariates as named terms. A number is standardised, and its gaps take the median.
+    """Encode covariates as named terms.
 
+    A number counts in a round step near its spread, and its gaps take the median.
     Each category but the commonest gets an indicator, and a gap is a category.
     """
     terms = {}
@@ -183,7 +184,7 @@ def adjustments(covariates: pd.DataFrame | None) -> dict[str, np.ndarray]:
         elif cells.nunique() > 1:
             values = cells.fillna(cells.median()).to_numpy(float)
             # A column of two values, such as 0 and 1, reads best from the one to the other.
-            step = np.ptp(values) if cells.nunique() == 2 else float(f"{values.std():.2g}")
+            step = np.ptp(values) if cells.nunique() == 2 else 10 ** np.round(np.log10(values.std()))
             terms[f"{name}, for {step:g} more"] = (values - values.mean()) / step
     return terms
 

@@ -50,7 +50,7 @@ def forest(terms: list[dict[str, Any]]) -> Figure:
     axes.set_yticks(places, [short(term["term"], 48) for term in terms])
     rows = [("Ratio (95% interval)", "p", "p of proportionality")]
     for term in terms:
-        figures = "{:.3g} ({:.3g} to {:.3g})".format(term["ratio"], *term["interval"])
+        figures = "{:#.3g} ({:#.3g} to {:#.3g})".format(term["ratio"], *term["interval"])
         rows.append((figures, _p_value(term["p"]), _p_value(term["proportional_p"])))
     for place, cells in enumerate(rows, -1):
         for left, cell in zip((0.02, 0.48, 0.65), cells, strict=True):
