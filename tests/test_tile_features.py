@@ -216,6 +216,13 @@ def test_a_prognosis_is_learned_and_its_baselines_are_stored(cli, cohort, tmp_pa
     assert again["baselines"]["attention_pooling"]["c_index"] == trained["baselines"]["attention_pooling"]["c_index"]
 
 
+def test_samplers_are_compared_on_the_tiles(cli, cohort, tmp_path):
+    options = ["--layers", 4, "--pretrain-updates", 1, "--epochs", 1, "--seeds", 2, "--samplers", "", "--chip", "dw2x"]
+    cli("compare", cohort, "--out", tmp_path, *options)
+    metrics = json.loads((tmp_path / "metrics.json").read_text())
+    assert metrics["split"]["row"] == "slide" and metrics["samplers"]["annealer"]["log_likelihood"]["mean"] < 0
+
+
 def test_learned_attention_finds_the_tiles_that_tell_two_subtypes_apart(rng, tmp_path):
     def cases(n_cases):
         """Only the marked tiles carry the class. The rest have a tint of their own in the same feature."""

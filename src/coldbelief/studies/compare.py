@@ -18,6 +18,8 @@ from coldbelief.data.splits import Split, sample_with_every_class, train_split
 from coldbelief.errors import InputError
 from coldbelief.estimators.conv import ConvDBNClassifier
 from coldbelief.estimators.dbn import DBNClassifier
+from coldbelief.estimators.tiles.bag_dbn import BagDBN
+from coldbelief.learning.bags import CaseBags
 from coldbelief.learning.batches import stream
 from coldbelief.learning.threads import reproducible_threads
 from coldbelief.metrics.intervals import interval
@@ -29,6 +31,7 @@ from coldbelief.samplers.annealer import announce
 from coldbelief.samplers.audit import USELESS_HEAD_START
 from coldbelief.samplers.base import State
 from coldbelief.samplers.names import opened, sampler_for
+from coldbelief.sequences import Cases
 from coldbelief.studies.fitting import sides_of
 from coldbelief.studies.study import Study
 from coldbelief.tasks.recipe import Recipe
@@ -37,7 +40,7 @@ CONTROLS = ("population", "none")
 MEASURES = ("accuracy", "log_likelihood", "gradient_error")
 # Small enough for the first layer's gradient to be exact, and for dozens of fits.
 _DEFAULTS: dict[str, Any] = {"layers": (16, 32), "epochs": 10, "pretrain_updates": 180}
-_MOST_ROWS = {"image": 600, "row": 10_000}
+_MOST_ROWS = {"image": 600, "slide": 1000, "row": 10_000}
 _MOST_EXACT_UNITS = 20
 _SETTLING, _PROBES = 4, 8
 
@@ -112,8 +115,11 @@ def compare(
 def _classifier(study: Study, seed: int, **changes: Any) -> ConvDBNClassifier | DBNClassifier:
     """Make the study's model, or refuse a study whose first layer cannot be judged."""
     model = study.estimator(seed, **changes)
+    model = model.head if isinstance(model, BagDBN) else model
     if not isinstance(model, ConvDBNClassifier | DBNClassifier):
-        raise InputError("A comparison takes classes of plain images or of features: no slides, encoder or survival.")
+        raise InputError(
+            "A comparison takes classes of plain images, features or tile features: no slides, encoder or survival."
+        )
     return model
 
 
@@ -139,14 +145,19 @@ class _Trials:
         }
 
     def layer_shapes(self) -> Sequence[Model]:
-        return _classifier(self._study, 0).layer_shapes(self._study.inputs.take(self.rows["train"]))
+        return _classifier(self._study, 0).layer_shapes(self._take(self.rows["train"]))
+
+    def _take(self, rows: np.ndarray) -> Any:
+        """Return some inputs as the classifier takes them. Each file of tile features is a bag."""
+        inputs = self._study.inputs.take(rows)
+        return CaseBags(Cases.of(inputs)) if self._study.data.holds_bags else inputs
 
     def run(self, trial: tuple[str, int, int]) -> dict[str, float]:
         """A finished trial is kept whole, so that resuming repeats neither its work nor its chip time."""
         (name, seed, n_updates), inputs = trial, self._study.inputs
         sampler = self._study.recipe.chosen_sampler if name == "annealer" else name
         folder = self._checkpoint and self._checkpoint / f"{name}-{seed}-{n_updates}"
-        train, held, test = (inputs.take(rows) for rows in self.rows.values())
+        train, held, test = map(self._take, self.rows.values())
         train_labels, held_labels, test_labels = (self._labels[rows] for rows in self.rows.values())
         model = _classifier(self._study, seed, sampler=sampler, pretrain_updates=max(n_updates, 1))
         rows = np.concatenate(list(self.rows.values()))
