@@ -61,7 +61,8 @@ WRITERS = {
 def slide(rng, has_tumour, mixing=MIXING):
     """Tiles near a subspace, as an encoder's are. The first few of a tumour slide differ."""
     causes = rng.normal(size=(N_TILES, 4))
-    causes[:N_TUMOUR, 0] += 4 * has_tumour
+    if has_tumour:
+        causes[:N_TUMOUR, 0] = 4 + causes[:N_TUMOUR, 0] / 2
     return (causes @ mixing + 0.2 * rng.normal(size=(N_TILES, WIDTH))).astype(np.float16).astype(np.float32)
 
 
