@@ -113,11 +113,12 @@ class BagDBN(TileModel):
     def adapt(self, X: Any, y: Any, groups: Any = None, *, covariates: Any = None, X_unlabelled: Any = None) -> Self:
         """Return a copy of the model that also knows these cases' laboratory, as `ConvDBNClassifier.adapt` does."""
         bags = self.bags(X, covariates)
-        groups = self._groups_or_rows(groups, len(bags))
+        unlabelled = self.bags(X_unlabelled)
+        groups = self._adapting_groups(groups, len(bags), len(unlabelled))
         adapted = copy.copy(self)
         with reproducible_threads():
-            tiles, tile_groups = _sample_tiles([bags, self.bags(X_unlabelled)], groups)
-            correction = self._correction(bags, y, groups)
+            tiles, tile_groups = _sample_tiles([bags, unlabelled], groups)
+            correction = self._correction(bags, y, groups[: len(bags)])
             adapted.laboratories_ = self.laboratories_.with_new(_described(tiles), tile_groups, correction)
         return adapted
 
@@ -225,7 +226,7 @@ def _some_tiles(bags: Bags, bag: int, most: int) -> np.ndarray:
 
 
 def _sample_tiles(parts: list[Bags], groups: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Return as many tiles from every bag, with their groups. ``groups`` are the first part's, and others have none."""
+    """Return as many tiles from every bag, with their groups. A bag beyond the ``groups`` is one of its own."""
     n_bags = sum(map(len, parts))
     most_each = -(-_SAMPLED_TILES // n_bags)
     samples = [_some_tiles(bags, bag, most_each) for bags in parts for bag in range(len(bags))]
