@@ -55,7 +55,7 @@ def embed(
         task = task_named(model.task).for_prediction(model, None)
         prediction = Prediction(model, task, work, lambda problem: log.warning("%s", problem))
         if model.needs_.features is None:
-            plan = Plan(model, columns, 0.0, None, work, None)
+            plan = Plan(model, columns, overlap=0.0, heatmaps=None, pictures=work, candidates=None, malignancy=None)
             names, status, found = _embed_files(prediction, plan, sources, Path(tiles) if tiles else None)
         else:
             names, _, rows, table = predict_rows(prediction, sources, columns)

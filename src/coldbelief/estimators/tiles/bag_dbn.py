@@ -191,9 +191,9 @@ class BagDBN(TileModel):
         verdicts = Verdicts(np.zeros(len(bags), int), *np.full((2, len(bags)), "", object))
         with reproducible_threads():
             for case in range(len(bags)):
-                laboratory, is_familiar = self.laboratories_.place(_described(_some_tiles(bags, case, _CHECKED_TILES)))
-                reasons, areas = np.where(is_familiar, "", _UNFAMILIAR), np.ones(len(is_familiar))
-                verdicts.laboratory[case] = np.bincount(laboratory).argmax()
+                placement = self.laboratories_.place(_described(_some_tiles(bags, case, _CHECKED_TILES)))
+                reasons, areas = np.where(placement.is_familiar, "", _UNFAMILIAR), np.ones(len(placement.laboratory))
+                verdicts.laboratory[case] = np.bincount(placement.laboratory).argmax()
                 verdicts.reason[case] = overall_reason(reasons, areas)
                 verdicts.reason_if_cleared[case] = overall_reason(reasons, areas, is_cleared=True)
         return bags, np.ones(len(bags), bool), verdicts
