@@ -40,8 +40,11 @@ def cohort(n, n_folds=1, seed=0):
 
 
 def report(metrics, covariates=("age",)):
-    split = {"row": "row", "grouped_by": "the column 'patient'", "description": "folds", "sizes": {}}
-    facts = {"data": "table.csv", "split": split, "seed": 0, "features": [], "cautions": [], "pretraining": []}
+    split = {"row": "row", "group": "patient", "grouped_by": "the column 'patient'", "description": "folds"}
+    facts = {"data": "table.csv", "split": split, "seed": 0, "features": ["size"], "cautions": [], "pretraining": []}
+    size = {"rows": metrics["test"]["n"], "groups": metrics["test"]["n"]}
+    facts |= {"where": [], "flow": {"selected": size, "parts": {"test": size}}, "importance": None}
+    facts |= {"cohort": {"unit": "row", "n": {}, "characteristics": {}}, "n_models": 1, "n_with_networks": 0}
     facts |= {"declined": {"n": 0, "of": metrics["test"]["n"], "share": 0, "reasons": {}, "rest": None}, "by": {}}
     metrics = json.loads(json.dumps(metrics | facts | {"covariates": covariates}, allow_nan=False))
     result = SimpleNamespace(title="Cross-validation", model=DummyRegressor(), metrics=metrics)

@@ -12,11 +12,12 @@ from coldbelief.data.splits import Split
 from coldbelief.estimators.dbn import DBNClassifier
 from coldbelief.estimators.dbn_survival import DBNSurvival
 from coldbelief.estimators.protocols import ModelInputs, Predictor
-from coldbelief.estimators.tile_dbn import TileDBN
+from coldbelief.estimators.tiles.bag_dbn import BagDBN
+from coldbelief.estimators.tiles.tile_dbn import TileDBN
 from coldbelief.learning.pooling import PoolingRule
 from coldbelief.metrics.measures import Measure
 from coldbelief.needs import ImageFormat
-from coldbelief.sequences import SlideLike
+from coldbelief.sequences import Cases
 from coldbelief.status import OK, status_for
 from coldbelief.tasks.predicted import Levels, Predicted
 from coldbelief.tasks.recipe import Recipe
@@ -57,8 +58,8 @@ class Task(ABC, Generic[ModelType, BaselineType]):
     headline: ClassVar[Measure]
     """The figure that a study is judged by."""
 
-    baseline_type: ClassVar[type]
-    """A data class of arrays, which a run folder stores."""
+    loss_title: ClassVar[str]
+    """What `loss` measures."""
 
     pools_images: ClassVar[bool]
     """Whether all of a patient's images are one training case."""
@@ -81,6 +82,16 @@ class Task(ABC, Generic[ModelType, BaselineType]):
     def for_prediction(cls, model: ModelType, horizons: Sequence[float] | None) -> Self:
         """Set the task up to predict inputs whose targets are unknown."""
 
+    @classmethod
+    @abstractmethod
+    def for_comparison(cls, first: dict[str, Any], second: dict[str, Any], recipe: Recipe) -> Self:
+        """Set the task up to compare two finished runs, which have these ``metrics.json``."""
+
+    @staticmethod
+    @abstractmethod
+    def baseline_type(name: str) -> type:
+        """Return the class of the baseline of this name. It is a data class of arrays, which a run folder stores."""
+
     def stored_options(self) -> dict[str, Any]:
         """Return the fields of a `Recipe` that a run folder keeps for later evaluations."""
         return {}
@@ -89,9 +100,16 @@ class Task(ABC, Generic[ModelType, BaselineType]):
 
     def estimator(self, data: Dataset, recipe: Recipe, seed: int, image_format: ImageFormat | None) -> Predictor:
         """Make an unfitted model. ``image_format`` is that of plain images, and None for slides or features."""
-        if not data.holds_images:
-            return self.dense_model(data, recipe.dense_settings(seed, recipe.layers))
-        return self.tile_model(data, recipe, seed)
+        if data.holds_images and not data.holds_bags:
+            return self.tile_model(data, recipe, seed)
+        settings = recipe.dense_settings(seed, recipe.layers)
+        if data.holds_bags:
+            return BagDBN(self.dense_model(data, self.bag_settings(data, recipe) | settings), random_state=seed)
+        return self.dense_model(data, settings)
+
+    def bag_settings(self, data: Dataset, recipe: Recipe) -> dict[str, Any]:
+        """Return the settings in which the usual head for tile features differs from the estimator's defaults."""
+        return {}
 
     def tile_model(self, data: Dataset, recipe: Recipe, seed: int) -> TileDBN:
         """The recipe's ``layers`` size the first stack that is trained: the filters, or the head after an encoder."""
@@ -148,7 +166,7 @@ class Task(ABC, Generic[ModelType, BaselineType]):
         return PoolingRule()
 
     @abstractmethod
-    def read_tiles(self, model: ModelType, slide: SlideLike, evidence: np.ndarray) -> TileReading:
+    def read_tiles(self, model: ModelType, slide: Cases, evidence: np.ndarray) -> TileReading:
         """Turn the evidence of a slide's tiles into what a heat map shows."""
 
     def cautions(self, model: ModelType, data: Dataset) -> Iterator[str]:
@@ -164,6 +182,22 @@ class Task(ABC, Generic[ModelType, BaselineType]):
     @abstractmethod
     def score_alone(self, predicted: Predicted, seed: int) -> dict[str, Any]:
         """Score the model on some of the `scored_cases`, in the form of ``test`` in ``metrics.json``."""
+
+    @abstractmethod
+    def score_pair(self, predicted: Predicted, seed: int) -> dict[str, Any]:
+        """Compute only the ``test``, ``baselines`` and ``differences`` of ``metrics.json``, and their terms."""
+
+    @abstractmethod
+    def loss(self, facts: pd.DataFrame, table: pd.DataFrame) -> float:
+        """Score one model's table by a single figure, for which lower is better. It is NaN if there is none."""
+
+    @abstractmethod
+    def read_targets(self, rows: pd.DataFrame) -> pd.DataFrame:
+        """Read the targets from a finished run's table of text, in the terms in which they are scored."""
+
+    @abstractmethod
+    def read_results(self, rows: pd.DataFrame) -> pd.DataFrame:
+        """Read the model's results from such a table."""
 
     def scored_cases(self, levels: Levels) -> Predicted:
         """Return the cases that the headline figures are of."""
