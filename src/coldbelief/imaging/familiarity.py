@@ -28,7 +28,7 @@ _MOST_VIEWS, _VIEWS_AN_IMAGE, _COLOUR_IMAGES = 7200, 8, 384
 # In the logarithm of the field of view: the range that the estimate of scale learns from, and what it calls another.
 _WIDEST_ZOOM, _OTHER_SCALE = 0.8, 0.3
 # An image whose colours are foreign is likelier to be from elsewhere, so its texture must be that much nearer.
-_FOREIGN_TOLERANCE = 0.95
+_FOREIGN_TOLERANCE = 0.9
 
 
 class Cause(IntFlag):
