@@ -46,6 +46,14 @@ def test_two_opposite_modes_are_both_learned_but_not_without_jumps(rng):
     assert rbm.set_params(sampler=PCD(jumps=False)).fit(X).score(X) < best - 2
 
 
+def test_a_sampler_with_its_own_way_to_sample_need_not_know_of_landmarks(rng):
+    class AllOn(PCD):
+        def sample(self, model, n_samples, rng):
+            return torch.ones(n_samples, model.n_bits, dtype=torch.uint8)
+
+    assert RBM(4, sampler=AllOn(), n_iter=1).fit(rng.random((200, 20)) < 0.3).sample(5).all()
+
+
 def test_chains_that_mix_seldom_jump(rng):
     rbm = RBM(8, n_iter=50, random_state=0).fit(rng.random((1000, 20)) < 0.3)
     assert np.mean(np.array(rbm.history_["jumped"]) > 0) < 0.1

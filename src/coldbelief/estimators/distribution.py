@@ -176,7 +176,7 @@ class Distribution(Estimator):
             sampler = self._sampler(model)
             if sampler.runs_on_gpu:
                 model = model.to(kernel_device(max(int(n_samples), MIN_PARTICLES) * model.sweep_work))
-            states = sampler.sample(model, int(n_samples), self._random(), landmarks)
+            states = sampler.sample_with_landmarks(model, int(n_samples), landmarks, self._random())
             return model.draw_visible(states, self._random()).cpu()
 
     def _log_partition(

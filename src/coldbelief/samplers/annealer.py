@@ -138,7 +138,7 @@ class Annealer(Sampler):
         following = {"drive": torch.tensor(draw.next_drive, dtype=torch.float64), "update": torch.tensor(update + 1)}
         return Estimate(draw.particles.moments(model), following, draw.diagnostics)
 
-    def sample(self, model: Model, n_samples: int, rng: np.random.Generator, landmarks: Tensor | None = None) -> Tensor:
+    def sample(self, model: Model, n_samples: int, rng: np.random.Generator) -> Tensor:
         drive, problem, is_raw = self._first_drive, model.ising(), self.correction == "none"
         sizes = [n_samples] if is_raw else [self.n_samples] * _WARM_UP_READS + [max(n_samples, self.n_samples)]
         self.device.announce(sum(self.device.seconds_to_read(problem, size) for size in sizes))

@@ -44,11 +44,19 @@ class Sampler(BaseEstimator, ABC):
     def estimate(self, model: Model, batch: Tensor, state: State, rng: np.random.Generator) -> Estimate:
         """The model's moments for one update. ``batch`` is that update's data, of shape (rows, visible)."""
 
-    def sample(self, model: Model, n_samples: int, rng: np.random.Generator, landmarks: Tensor | None = None) -> Tensor:
-        """Draw states of the model. By default, each mode is found, annealed into and weighed.
+    def sample(self, model: Model, n_samples: int, rng: np.random.Generator) -> Tensor:
+        """Draw states of the model. By default, each mode is found, annealed into and weighed."""
+        return masses.draw(model, n_samples, None, rng)
 
-        ``landmarks`` are states in the modes of the data, which tell the search where to look.
+    def sample_with_landmarks(
+        self, model: Model, n_samples: int, landmarks: Tensor | None, rng: np.random.Generator
+    ) -> Tensor:
+        """Draw as `sample` does, but let ``landmarks`` in the modes of the data guide the default search.
+
+        A sampler that has its own `sample` makes no such search, so it is not given them.
         """
+        if type(self).sample is not Sampler.sample:
+            return self.sample(model, n_samples, rng)
         return masses.draw(model, n_samples, landmarks, rng)
 
     def prepare(self, model: Model) -> None:

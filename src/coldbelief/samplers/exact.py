@@ -48,7 +48,7 @@ class Exact(Sampler):
                 moment.lerp_(part, math.exp(log_part - log_total))
         return Estimate(tuple(moment.to(model.device, model.dtype) for moment in moments), {}, {})
 
-    def sample(self, model: Model, n_samples: int, rng: np.random.Generator, landmarks: Tensor | None = None) -> Tensor:
+    def sample(self, model: Model, n_samples: int, rng: np.random.Generator) -> Tensor:
         probabilities = core_log_weights(model.to(torch.float64)).softmax(0).cpu().numpy()
         numbers = send(rng.choice(len(probabilities), n_samples, p=probabilities), model.device)
         return model.complete(bits_of(numbers, model.n_core), rng)
