@@ -16,17 +16,19 @@ from coldbelief.imaging.views import as_if_elsewhere
 from coldbelief.learning.batches import evenly_spaced, stream
 from coldbelief.learning.checkpoint import Tensors, nest, unnest
 from coldbelief.learning.familiarity.correction import Correction
-from coldbelief.learning.familiarity.laboratories import Descriptions, Laboratories, Laboratory
+from coldbelief.learning.familiarity.laboratories import Descriptions, Laboratories, Laboratory, Placement
 from coldbelief.learning.familiarity.regions import Mixture
 from coldbelief.learning.threads import parallel_map
 from coldbelief.progress import track
 from coldbelief.sequences import Images
-from coldbelief.status import NOTHING_TO_READ, unlike_training
+from coldbelief.status import DISPUTED, NOTHING_TO_READ, unlike_training
 from coldbelief.tissue import Content, content_of
 
 _MOST_VIEWS, _VIEWS_AN_IMAGE, _COLOUR_IMAGES = 7200, 8, 384
 # In the logarithm of the field of view: the range that the estimate of scale learns from, and what it calls another.
 _WIDEST_ZOOM, _OTHER_SCALE = 0.8, 0.3
+# An image whose colours are foreign is likelier to be from elsewhere, so its texture must be that much nearer.
+_FOREIGN_TOLERANCE = 0.95
 
 
 class Cause(IntFlag):
@@ -37,6 +39,7 @@ class Cause(IntFlag):
     STAIN = auto()
     GREY_LEVELS = auto()
     BLANK = auto()
+    DISPUTED = auto()
 
 
 def reasons_for(causes: np.ndarray) -> np.ndarray:
@@ -45,6 +48,8 @@ def reasons_for(causes: np.ndarray) -> np.ndarray:
     def in_words(cause: Cause) -> str:
         if Cause.BLANK in cause:
             return NOTHING_TO_READ
+        if Cause.DISPUTED in cause:
+            return DISPUTED
         respects = [str(each.name).lower().replace("_", " ") for each in cause]
         return unlike_training(" and ".join(respects)) if respects else ""
 
@@ -78,7 +83,7 @@ class Familiarity:
 
     Of an encoder's features, the first ``n_embedding`` are its usual embedding. They are not judged, since the layers
     beneath tell tissues apart better. ``zoom_weights`` estimate an image's field of view from its texture.
-    ``colours`` is the region of the training images' colours, which only explains a refusal.
+    ``colours`` is the region of the training images' colours.
     """
 
     stained: bool
@@ -97,7 +102,9 @@ class Familiarity:
         def survey_views(title: str, zooms: Sequence[float | None]) -> Arrays:
             def survey_view(view: int) -> Arrays:
                 pixels, rng = images[view * len(images) // len(zooms)], stream(seed, title, view)
-                return survey([as_if_elsewhere(pixels, self.stained, rng, zooms[view])], self.stained)
+                changed = as_if_elsewhere(pixels, self.stained, rng, zooms[view])
+                colours = {} if self.stained else {"colours": describe_colours(changed, stained=False)[None]}
+                return {"texture": describe_texture(changed, self.stained)[None], **colours}
 
             return joined(track(title, parallel_map(survey_view, range(len(zooms))), len(zooms)))
 
@@ -108,7 +115,10 @@ class Familiarity:
         zoom_weights[-1] -= (_with_constant(held["texture"]) @ zoom_weights).median()
         fitted = replace(self, colours=self._colours_of(images, held), zoom_weights=zoom_weights)
         views = survey_views("Learning what is familiar", [None] * n_views) | {"features": features}
-        laboratory = Laboratory.validated(fitted.descriptions(views), fitted.descriptions(held), n_held_cases)
+        training, held_out = fitted.descriptions(views), fitted.descriptions(held)
+        if "scale" in held_out:
+            training["scale"] = held_out["scale"]  # for the same reason, the usual scale is that of unchanged images
+        laboratory = Laboratory.validated(training, held_out, n_held_cases)
         return replace(fitted, laboratories=Laboratories([laboratory]))
 
     def with_new(self, found: Arrays, groups: np.ndarray, correction: Correction, n_views: int = 1) -> Self:
@@ -126,11 +136,24 @@ class Familiarity:
 
     def judge(self, found: Arrays) -> tuple[np.ndarray, np.ndarray]:
         """Return the number of each image's laboratory, and its `Cause`."""
-        laboratory, is_familiar = self.laboratories.place(self.descriptions(found))
-        causes = np.where(is_familiar, 0, self._likely_causes(found))
+        placement, causes = self._place(found)
+        return placement.laboratory, causes
+
+    def judge_logits(self, found: Arrays, logits: np.ndarray, summary: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Return each image's logits, corrected for its laboratory from its ``summary``, and its `Cause`."""
+        placement, causes = self._place(found)
+        causes[(causes == 0) & self.laboratories.disputed(logits, lambda: summary, placement)] = Cause.DISPUTED
+        return self.laboratories.corrected(logits, lambda: summary, placement.laboratory), causes
+
+    def _place(self, found: Arrays) -> tuple[Placement, np.ndarray]:
+        has_home_colours = self.colours.contains(found["colours"]) if self.colours else np.array(True)
+        tolerances = {"texture": np.where(has_home_colours, 1.0, _FOREIGN_TOLERANCE)}
+        placement = self.laboratories.place(self.descriptions(found), tolerances)
+        of_colour = np.where(has_home_colours, 0, Cause.STAIN if self.stained else Cause.GREY_LEVELS)
+        causes = np.where(placement.is_familiar, 0, self._cause_in_structure(found) | of_colour)
         causes[found["content"] == Content.UNSTAINED] = Cause.STAIN
         causes[found["content"] == Content.BLANK] = Cause.BLANK
-        return laboratory, causes.astype(np.uint8)
+        return placement, causes.astype(np.uint8)
 
     def tensors(self) -> Tensors:
         tensors = nest(laboratories=self.laboratories.tensors(), colours=vars(self.colours) if self.colours else {})
@@ -146,12 +169,9 @@ class Familiarity:
             zoom_weights=tensors.get("zoom_weights"),
         )
 
-    def _likely_causes(self, found: Arrays) -> np.ndarray | Cause:
-        if self.colours is None or self.zoom_weights is None:
-            return Cause.TEXTURE
-        causes = np.where(np.abs(self._log_zooms(found)) > _OTHER_SCALE, Cause.SCALE, Cause.TEXTURE)
-        of_colour = Cause.STAIN if self.stained else Cause.GREY_LEVELS
-        return np.where(self.colours.contains(found["colours"]), causes, causes | of_colour)
+    def _cause_in_structure(self, found: Arrays) -> np.ndarray:
+        has_other_scale = self.zoom_weights is not None and np.abs(self._log_zooms(found)) > _OTHER_SCALE
+        return np.where(has_other_scale, Cause.SCALE, Cause.TEXTURE)
 
     def _log_zooms(self, found: Arrays) -> np.ndarray:
         """Estimate the logarithm of each image's field of view, against that of the training images."""
