@@ -4,7 +4,8 @@ import torch
 from sklearn.base import clone
 from sklearn.datasets import make_classification
 
-from coldbelief import DBNClassifier, load
+from coldbelief import ConvDBNClassifier, DBNClassifier, load
+from coldbelief.imaging.readout import Readout
 from coldbelief.learning import checkpoint
 from coldbelief.learning.classify import bearable_dropout
 from coldbelief.learning.dense import DenseNet
@@ -67,3 +68,24 @@ def test_interrupted_self_training_resumes_to_the_same_model(tmp_path, monkeypat
     with listening(stop), pytest.raises(KeyboardInterrupt):
         fitted(model, checkpoint=tmp_path)
     np.testing.assert_array_equal(fitted(model, checkpoint=tmp_path).predict_proba(X), fitted(model).predict_proba(X))
+
+
+def test_a_self_trained_readout_finds_clusters_that_its_few_labels_only_hint_at(rng):
+    plain, self_trained = (Readout(1, (4,), 2) for _ in range(2))
+    labels = np.arange(1000) % 2
+    noise = rng.normal(size=(1000, plain.weights.shape[1]))
+    statistics, targets = torch.tensor(noise + 0.6 * labels[:, None]).float(), torch.eye(2)[labels[:6]]
+    plain.fit(statistics[:6], targets)
+    self_trained.self_train(statistics[:6], targets, statistics[6:600])
+    right = [each(statistics[600:]).argmax(1).numpy() == labels[600:] for each in (plain, self_trained)]
+    assert right[1].mean() > right[0].mean() + 0.04
+
+
+@pytest.mark.parametrize(("n_unlabelled", "is_self_trained"), [(0, False), (8, False), (24, True)])
+def test_an_image_model_self_trains_only_when_labels_are_scarce(n_unlabelled, is_self_trained, rng):
+    images = rng.integers(256, size=(32, 24, 24, 3), dtype=np.uint8)
+    model = ConvDBNClassifier((4, 4), sampler="none", max_epochs=1, stain=True, random_state=0)
+    data = {"X": images[:8], "y": np.arange(8) % 2, "X_unlabelled": images[8 : 8 + n_unlabelled]}
+    with_it, without = (clone(model).set_params(self_training=each).fit(**data) for each in (True, False))
+    np.testing.assert_array_equal(with_it.filters_, without.filters_)
+    assert np.array_equal(with_it.predict_proba(images), without.predict_proba(images)) != is_self_trained

@@ -77,7 +77,7 @@ SCORING = {
 }
 TRAINING = {
     "sensitivity": _option(float, "Of two classes of images, set the threshold to find this share in validation data."),
-    "labelled_groups": _option(int, "Keep labels for only this many groups a class; the rest only pre-train.", min=2),
+    "labelled_groups": _option(int, "Keep labels for only this many groups a class; the rest are unlabelled.", min=2),
 }
 ROWS = {
     "path": _option(str, "The column of image paths. Default: path.", "--path-column"),

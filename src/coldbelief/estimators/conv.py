@@ -69,6 +69,9 @@ class ConvDBNClassifier(StackClassifier):
         for CT, and for any grey images of up to 96 pixels.
     pretrain_updates : int
         Updates of each layer's RBM, each on 512 patches.
+    self_training : bool
+        Whether the readout also learns from its own guesses about unlabelled images, when they outnumber the
+        labelled ones. A model that keeps position has no readout.
     max_epochs : int, optional
         Passes of fine-tuning, each over one random view of every image: by default 44, 36 where position is kept,
         and 60 for CT. A pass has at least 11 updates. A common class is cut to three times the rarest, with other
@@ -120,6 +123,7 @@ class ConvDBNClassifier(StackClassifier):
         "pooling": [StrOptions({"auto", "average", "position"})],
         "pretrain_updates": [Interval(Integral, 1, None, closed="left")],
         "learning_rate": [Interval(Real, 0, None, closed="neither")],
+        "self_training": ["boolean"],
         "augment": ["boolean"],
         "stain": ["boolean", StrOptions({"auto"})],
         "sensitivity": [Interval(Real, 0, 1, closed="right"), None],
@@ -127,6 +131,7 @@ class ConvDBNClassifier(StackClassifier):
         "window": ["array-like", None],
         "spacing": [Interval(Real, 0, None, closed="neither"), None],
     }
+    _LATER_SETTINGS = (*StackClassifier._LATER_SETTINGS, "self_training")
 
     def __init__(
         self,
@@ -136,6 +141,7 @@ class ConvDBNClassifier(StackClassifier):
         image_size: int | None = None,
         pooling: str = "auto",
         pretrain_updates: int = 100,
+        self_training: bool = True,
         max_epochs: int | None = None,
         batch_size: int = 32,
         learning_rate: float = 4e-3,
@@ -156,6 +162,7 @@ class ConvDBNClassifier(StackClassifier):
         self.image_size = image_size
         self.pooling = pooling
         self.pretrain_updates = pretrain_updates
+        self.self_training = self_training
         self.max_epochs = max_epochs
         self.batch_size = batch_size
         self.learning_rate = learning_rate
@@ -185,8 +192,8 @@ class ConvDBNClassifier(StackClassifier):
         """Pre-train, fine-tune and calibrate.
 
         ``groups`` keeps each patient's images on one side when validation rows are held out. ``X_unlabelled``
-        joins pre-training only. With a ``checkpoint`` folder, the same call resumes an interrupted fit and
-        ends with the same model.
+        joins pre-training and any self-training. With a ``checkpoint`` folder, the same call resumes an interrupted
+        fit and ends with the same model.
         """
         self._check_settings()
         self._forget()
@@ -216,9 +223,11 @@ class ConvDBNClassifier(StackClassifier):
             )
         self._first_layer = layers[0] if layers else None
         self.pretrained_filters_ = scorer.network.first_filters()
+        if not self.self_training or len(unlabelled) <= len(given):
+            unlabelled = Images.of(None)
         with reproducible_threads():
             self._finetune(scorer, CropTask(images, labels, held, held_labels, viewer), seed, folder)
-            scorer, held_logits = self._fit_scorer(scorer, images, labels, held, held_labels, seed, folder)
+            scorer, held_logits = self._fit_scorer(scorer, images, labels, held, held_labels, unlabelled, seed, folder)
         self.threshold_ = self._choose_threshold(scorer, held_logits, held_labels)
         self.hit_threshold_ = self._choose_hit_threshold(held_logits, held_labels)
         self.alarm_levels_: np.ndarray | None = alarm_levels(held_logits, held_labels)
@@ -398,6 +407,7 @@ class ConvDBNClassifier(StackClassifier):
         labels: np.ndarray,
         held: Images,
         held_labels: np.ndarray,
+        unlabelled: Images,
         seed: int,
         folder: Checkpoint,
     ) -> tuple[ImageScorer, np.ndarray]:
@@ -407,7 +417,7 @@ class ConvDBNClassifier(StackClassifier):
             scorer = self._scorer(_KINDS[int(saved["kind"])], scorer.format, scorer.stained)
             scorer.restore(unnest(saved, "scorer"))
             return scorer, saved["logits"].numpy()
-        scorer, held_logits = scorer.fit(images, labels, held, held_labels, seed)
+        scorer, held_logits = scorer.fit(images, labels, held, held_labels, unlabelled, seed)
         results = {"kind": _KINDS.index(scorer.kind), "logits": held_logits}
         checkpoint.save(nest(scorer=scorer.tensors()) | {name: torch.tensor(each) for name, each in results.items()})
         return scorer, held_logits

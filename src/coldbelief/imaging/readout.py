@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 MAX_ROWS = 4096
 _RIDGE = 0.2
+_TRUSTED_SHARES = (0.2, 0.4, 0.6, 0.8)
 _COVARIANCE_LAYERS = 3
 _COVARIANCE_FILTERS = 64
 _COVARIANCE_FLOOR = 3e-4
@@ -102,8 +103,29 @@ class Readout(nn.Module):
         self.weights.copy_((duals.float().T @ centred) * scale)
         self.bias.copy_(targets.mean(0) - self.weights @ mean)
 
+    def self_train(self, statistics: Tensor, targets: Tensor, unlabelled: Tensor) -> None:
+        """Fit to one-hot targets, and then to more and more of the readout's own guesses about ``unlabelled`` rows."""
+        self.fit(statistics, targets)
+        one_hot = torch.eye(targets.shape[1])
+        for share in _TRUSTED_SHARES:
+            rows, guesses = _surest_guesses(self(unlabelled), share)
+            self.fit(torch.cat([statistics, unlabelled[rows]]), torch.cat([targets, one_hot[guesses]]))
+
     def forward(self, statistics: Tensor) -> Tensor:
         return statistics.double() @ self.weights.double().T + self.bias
+
+
+def _surest_guesses(scores: Tensor, share: float) -> tuple[Tensor, Tensor]:
+    """Return the rows that make the surest ``share`` of the guesses of each class, and those guesses.
+
+    Taking the surest of all would let an easy class crowd out the others.
+    """
+    best, classes = scores.topk(2, dim=1)
+    guesses, margins = classes[:, 0], best[:, 0] - best[:, 1]
+    order = margins.argsort(descending=True, stable=True)
+    by_class = [order[guesses[order] == guess] for guess in range(scores.shape[1])]
+    rows = torch.cat([own[: int(share * len(own))] for own in by_class])
+    return rows, guesses[rows]
 
 
 @cache

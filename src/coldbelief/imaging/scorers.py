@@ -30,6 +30,7 @@ from coldbelief.tissue import off_glass
 # Added to the filters' moments before their logarithm, so that a nearly silent filter does not decide familiarity.
 _QUIET = 0.03
 _ADAPTING_VIEWS, _ADAPTING_IMAGES = 3, 600
+_SELF_TRAINING_IMAGES = 1024
 
 
 class ImageScorer(nn.Module, ABC):
@@ -67,12 +68,16 @@ class ImageScorer(nn.Module, ABC):
     def baseline_name(self) -> str: ...
 
     def fit(
-        self, images: Images, labels: np.ndarray, held: Images, held_labels: np.ndarray, seed: int
+        self, images: Images, labels: np.ndarray, held: Images, held_labels: np.ndarray, unlabelled: Images, seed: int
     ) -> tuple["ImageScorer", np.ndarray]:
-        """Fit everything but the network. Return the scorer to use, and the logits of the ``held`` images."""
+        """Fit everything but the network. Return the scorer to use, and the logits of the ``held`` images.
+
+        Any readouts are also self-trained on a sample of the ``unlabelled`` images.
+        """
         sample = _balanced_sample(labels, MAX_ROWS, seed)
         images, labels = images.subset(sample), labels[sample]
-        statistics = self._fit_readouts(images, labels, seed)
+        chosen = stream(seed, "self-training").permutation(len(unlabelled))[:_SELF_TRAINING_IMAGES]
+        statistics = self._fit_readouts(images, labels, unlabelled.subset(chosen), seed)
         if not len(held):
             return self, np.empty((0, self.n_classes))
         found = self._for_each(held, lambda index: self._examine(as_floats(held[index])[None]), "Calibrating")
@@ -137,8 +142,12 @@ class ImageScorer(nn.Module, ABC):
     def n_classes(self) -> int:
         return len(self.network.head_bias)
 
-    def _fit_readouts(self, images: Images, labels: np.ndarray, seed: int) -> Tensor:
-        """Fit any readouts, and return the statistics of the images as other laboratories might have made them."""
+    def _fit_readouts(self, images: Images, labels: np.ndarray, unlabelled: Images, seed: int) -> Tensor:
+        """Fit any readouts, and return the labelled images' `_statistics_elsewhere`."""
+        return self._statistics_elsewhere(images, seed)
+
+    def _statistics_elsewhere(self, images: Images, seed: int) -> Tensor:
+        """Return the statistics of the images as other laboratories might have made them."""
 
         def describe(index: int) -> Tensor:
             rng = stream(seed, "readout view", index)

@@ -1,6 +1,6 @@
 """Scoring images by their texture, with three ways to treat their colours."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
@@ -56,9 +56,25 @@ class TextureScorer(ImageScorer):
     def baseline_name(self) -> str:
         return "colour_histogram" if self.format.channels == 3 else "grey_histogram"
 
-    def _fit_readouts(self, images: Images, labels: np.ndarray, seed: int) -> Tensor:
-        statistics = super()._fit_readouts(images, labels, seed)
-        self.readout.fit(statistics, self._one_hot(labels))
+    def _fit_readouts(self, images: Images, labels: np.ndarray, unlabelled: Images, seed: int) -> Tensor:
+        return self._fit_readout(self.readout, self._statistics_elsewhere, images, labels, unlabelled, seed)
+
+    def _fit_readout(
+        self,
+        readout: Readout,
+        statistics_of: Callable[[Images, int], Tensor],
+        images: Images,
+        labels: np.ndarray,
+        unlabelled: Images,
+        seed: int,
+    ) -> Tensor:
+        """Fit one readout, and return the statistics of the labelled images."""
+        statistics = statistics_of(images, seed)
+        targets = functional.one_hot(torch.from_numpy(labels), self.n_classes).float()
+        if len(unlabelled):
+            readout.self_train(statistics, targets, statistics_of(unlabelled, seed))
+        else:
+            readout.fit(statistics, targets)
         return statistics
 
     def _scores(self, logits: Tensor, statistics: Tensor) -> Tensor:
@@ -66,9 +82,6 @@ class TextureScorer(ImageScorer):
 
     def _summary(self, statistics: Tensor) -> np.ndarray:
         return self.readout.without_covariances(statistics).numpy()
-
-    def _one_hot(self, labels: np.ndarray) -> Tensor:
-        return functional.one_hot(torch.from_numpy(labels), self.n_classes).float()
 
 
 class SecondLookScorer(TextureScorer):
@@ -86,15 +99,18 @@ class SecondLookScorer(TextureScorer):
         self.palettes = KnownPalettes()
         self.register_buffer("raw_weight", torch.tensor(_RAW_WEIGHT, dtype=torch.float64))
 
-    def _fit_readouts(self, images: Images, labels: np.ndarray, seed: int) -> Tensor:
+    def _fit_readouts(self, images: Images, labels: np.ndarray, unlabelled: Images, seed: int) -> Tensor:
+        self._fit_readout(self.colour_readout, self._raw_statistics, images, labels, unlabelled, seed)
+        self.palettes.fit(as_floats(images[index]) for index in range(len(images)))
+        return super()._fit_readouts(images, labels, unlabelled, seed)
+
+    def _raw_statistics(self, images: Images, seed: int) -> Tensor:
         def describe_raw(index: int) -> Arrays:
             raw = as_floats(zoomed(images[index], readout_zoom(stream(seed, "raw view", index))))[None]
             return {"statistics": self.describe(raw, self._counted(raw))[1].numpy()}
 
         statistics = self._for_each(images, describe_raw, "Fitting the readout of raw colours")["statistics"]
-        self.colour_readout.fit(torch.from_numpy(statistics), self._one_hot(labels))
-        self.palettes.fit(as_floats(images[index]) for index in range(len(images)))
-        return super()._fit_readouts(images, labels, seed)
+        return torch.from_numpy(statistics)
 
     def _calibrated(self, scores: np.ndarray, held: Images, labels: np.ndarray) -> tuple[ImageScorer, np.ndarray]:
         """Hand over to a `RawColourScorer` if that halves a poor validation loss."""
