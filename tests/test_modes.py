@@ -37,6 +37,13 @@ def test_uneven_clusters_get_their_shares_in_the_model_and_in_samples_after_load
         np.testing.assert_allclose(shares_of(model.sample(4000), prototypes), shares_of(X, prototypes), atol=0.04)
 
 
+@pytest.mark.parametrize("seed", [0, 2])
+def test_a_rare_noisy_mode_is_kept_although_the_chains_all_look_alike(seed):
+    X, prototypes = clusters([0.9, 0.1], 400, 0.1, seed=3)
+    rbm = RBM(12, n_iter=30, random_state=seed).fit(X)
+    np.testing.assert_allclose(shares_of(exact_copy(rbm).sample(4000), prototypes), shares_of(X, prototypes), atol=0.04)
+
+
 def test_two_opposite_modes_are_both_learned_but_not_without_jumps(rng):
     X = (np.arange(2000) % 2 == 0)[:, None] ^ (rng.random((2000, 64)) < 0.02)
     best = np.log(0.5) + 64 * (0.02 * np.log(0.02) + 0.98 * np.log(0.98))

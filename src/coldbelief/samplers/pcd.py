@@ -20,6 +20,8 @@ _N_SCOUTS, _MOST_DATA_ANCHORS = 32, 256
 _TRIAL_CHANCE = 0.03
 # Jumps go on for as long as they remove this much of the memory that sweeps leave.
 _WORTH_JUMPING = 0.03
+# Modes count as separated once jumps have made this share of the distance that the chains went in an update.
+_SEPARATED_TRAVEL = 0.15
 # Reading a result makes a GPU's queue run dry, so there the worth of jumps is seldom reviewed.
 _GPU_REVIEW_CHANCE = 0.1
 
@@ -31,8 +33,8 @@ class PCD(Sampler):
     By default ``k`` is from 5 to 100: the smaller the model, the more sweeps cost next to nothing.
 
     With ``jumps``, one update in about thirty also offers the chains jumps to the modes of the batch, and to modes that
-    random states fall into. While sweeps mix poorly and jumps are accepted, every update does. The diagnostics are
-    the share of chains that ``jumped``, and their ``memory`` of the last update, from 0 to 1.
+    random states fall into. Once sweeps prove to mix poorly, every update does while jumps are accepted. The
+    diagnostics are the share of chains that ``jumped``, and their ``memory`` of the last update, from 0 to 1.
     """
 
     runs_on_gpu = True
@@ -50,19 +52,23 @@ class PCD(Sampler):
         else:
             before = bridge_from_noise(model, 1, self.n_chains, _STARTING_STEPS, rng).resample(self.n_chains, rng)
         n_sweeps = self.k or min(max(_SWEEP_BUDGET // model.n_bits**2, 5), 100)
-        keeps_jumping = "jumping" in state
+        keeps_jumping, has_separated_modes = "jumping" in state, "separated" in state
         if self.jumps and (keeps_jumping or rng.random() < _TRIAL_CHANCE):
             landed, jumped = jump(model, before, _anchors(model, batch, rng), rng)
             jumped_share = as_number(jumped.float().mean())
             chains = model.sweep(landed, 1.0, n_sweeps, rng)
             if chains.is_cpu or rng.random() < _GPU_REVIEW_CHANCE:
-                keeps_jumping = bool(jumped_share * _memory(landed, chains) > _WORTH_JUMPING)
+                has_separated_modes = has_separated_modes or _jumps_went_far(before, landed, chains)
+                # Chains that have all fallen into one of several modes look alike, and so seem to have no memory.
+                left_by_sweeps = 1.0 if has_separated_modes else _memory(landed, chains)
+                keeps_jumping = bool(jumped_share * left_by_sweeps > _WORTH_JUMPING)
         else:
             jumped_share = 0.0 if before.is_cpu else before.new_zeros((), dtype=torch.float32)
             chains = model.sweep(before, 1.0, n_sweeps, rng)
 
         # The key alone is the flag, so that looking at it never waits for a GPU.
-        following = {"chains": chains, "jumping": chains.new_ones(())} if keeps_jumping else {"chains": chains}
+        flags = {"jumping": keeps_jumping, "separated": has_separated_modes}
+        following = {"chains": chains} | {name: chains.new_ones(()) for name, is_set in flags.items() if is_set}
         memory = _memory(before, chains)
         floored = memory.clamp(min=1e-3) if isinstance(memory, Tensor) else max(memory, 1e-3)
         diagnostics = {"jumped": jumped_share, "memory": memory}
@@ -75,6 +81,12 @@ def _anchors(model: Model, batch: Tensor | None, rng: np.random.Generator) -> Te
     if batch is None:
         return found
     return torch.cat([found, model.states_given(batch[:_MOST_DATA_ANCHORS], rng)])
+
+
+def _jumps_went_far(before: Tensor, landed: Tensor, after: Tensor) -> bool:
+    """Whether chains that jumped and then swept ended clearly farther from their start than from where they landed."""
+    by_sweeps, in_all = (landed != after).sum(), (before != after).sum()
+    return bool(by_sweeps < (1 - _SEPARATED_TRAVEL) * in_all)
 
 
 def _memory(before: Tensor, after: Tensor) -> Number:
