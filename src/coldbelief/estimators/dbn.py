@@ -46,6 +46,7 @@ _DEFAULT_BLEND, _NETWORK_FIRST_BLEND = np.array([0.5, 0.7]), np.array([1.0, 0.1]
 _HEAD_FREEDOM = 3.0
 _GENTLE_RATE = 0.25
 _SELF_TRAINING_UPDATES_AN_EPOCH = 20
+_SELF_TRAINING_SPEED_UP = 8.0
 # With fewer, no feature can be spared by dropout.
 _FEWEST_FEATURES_TO_DROP = 16
 _MANY_PIXELS = 100
@@ -80,7 +81,8 @@ class DBNClassifier(StackClassifier, DenseStack):
     max_epochs : int
         Of fine-tuning. An epoch counts at least ten updates. Self-training makes 20 updates for each.
     batch_size, learning_rate, weight_decay
-        Of fine-tuning, by AdamW. The ``"auto"`` rate is lower for wider layers. A bag counts as 32 rows of a batch.
+        Of fine-tuning, by AdamW. The ``"auto"`` rate is lower for wider layers, and higher in self-training.
+        A bag counts as 32 rows of a batch.
     dropout : float or "auto"
         The share of each layer's inputs that fine-tuning drops. ``"auto"`` spares layers of under 100.
     validation_fraction : float
@@ -289,7 +291,8 @@ class DBNClassifier(StackClassifier, DenseStack):
         dropout = bearable_dropout(self.network_, examples.rows().survey(), stream(seed, "dropout"))
         labelled = replace(task, dropout=[dropout, *task.dropout[1:]], smoothing=0.0)
         guessing = SelfTrainingTask(labelled, examples, self.network_)
-        schedule = replace(self._schedule(unlabelled), n_updates=_SELF_TRAINING_UPDATES_AN_EPOCH * self.max_epochs)
+        schedule = self._schedule(unlabelled, _SELF_TRAINING_SPEED_UP)
+        schedule = replace(schedule, n_updates=_SELF_TRAINING_UPDATES_AN_EPOCH * self.max_epochs)
         student = copy.deepcopy(self.network_)
         checkpoint = self._later_checkpoint(folder, "self-training")
         finetune(student, guessing, schedule, derive_seed(seed, "self-training"), checkpoint)
@@ -310,9 +313,10 @@ class DBNClassifier(StackClassifier, DenseStack):
         usual = self._usual_dropout()
         return usual if isinstance(self.dropout, str) else [self.dropout] * len(usual)
 
-    def _schedule(self, X: np.ndarray | Bags) -> Schedule:
+    def _schedule(self, X: np.ndarray | Bags, speed_up: float = 1.0) -> Schedule:
         sizes = self._sizes(len(self.classes_))
-        rate = min(0.025, 1.6 / max(sizes[:-1])) if isinstance(self.learning_rate, str) else self.learning_rate
+        automatic_rate = min(0.025, speed_up * 1.6 / max(sizes[:-1]))
+        rate = automatic_rate if isinstance(self.learning_rate, str) else self.learning_rate
         n_weights = sum(below * above for below, above in pairwise(sizes))
         batch_size = -(-self.batch_size // _ROWS_A_BAG) if isinstance(X, Bags) else self.batch_size
         n_updates = self.max_epochs * max(updates_per_epoch(len(X), batch_size), 10)
