@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import numpy as np
 import pandas as pd
@@ -13,9 +13,12 @@ from coldbelief.data.splits import Split
 from coldbelief.data.tables.columns import listed
 from coldbelief.estimators.dbn_survival import DBNSurvival
 from coldbelief.estimators.protocols import Forecast, ModelInputs, SurvivalModel
+from coldbelief.estimators.tiles.bag_dbn import BagDBN
 from coldbelief.metrics.measures import C_INDEX
+from coldbelief.metrics.survival_scores import Concordance
 from coldbelief.metrics.survival_summary import default_horizons, score_survival
-from coldbelief.sequences import SlideLike
+from coldbelief.sequences import Cases
+from coldbelief.tasks.attention_baseline import ATTENTION_POOLING, AttentionCox
 from coldbelief.tasks.cox_baselines import CoxBaseline, fit_cox_baselines
 from coldbelief.tasks.predicted import CURVE, Levels, Predicted
 from coldbelief.tasks.recipe import Recipe
@@ -37,7 +40,7 @@ class Prognosis(Task[SurvivalModel, CoxBaseline]):
     name = "prognosis"
     measure = C_INDEX
     headline = C_INDEX
-    baseline_type = CoxBaseline
+    loss_title = "1 - C-index"
     pools_images = True
     target_options = "--time and --event"
 
@@ -56,12 +59,21 @@ class Prognosis(Task[SurvivalModel, CoxBaseline]):
         return cls._over(model.times_, np.ones(len(model.times_)), horizons)
 
     @classmethod
+    def for_comparison(cls, first: dict[str, Any], second: dict[str, Any], recipe: Recipe) -> Self:
+        recipe.refuse(("positive", "merge"), "survival")
+        return cls(sorted(set(first["horizons"]) & set(second["horizons"])), [])
+
+    @classmethod
     def _over(cls, time: Any, event: Any, horizons: Sequence[float] | None) -> Self:
         """Choose the times that suit this follow-up."""
         time, event = np.asarray(time, float), np.asarray(event, bool)
         steps = np.linspace(0, np.max(time[event], initial=0), _CURVE_POINTS + 1)
         curve_times = dict.fromkeys(float(f"{step:.3g}") for step in steps)
         return cls(sorted(set(horizons or default_horizons(time, event))), list(curve_times))
+
+    @staticmethod
+    def baseline_type(name: str) -> type:
+        return AttentionCox if name == ATTENTION_POOLING else CoxBaseline
 
     def dense_model(self, data: Dataset, settings: dict[str, Any]) -> DBNSurvival:
         return DBNSurvival(covariates=None if data.covariates is None else list(data.covariates), **settings)
@@ -78,7 +90,11 @@ class Prognosis(Task[SurvivalModel, CoxBaseline]):
         self, model: SurvivalModel, data: Dataset, split: Split, examples: Callable[[np.ndarray], Examples], seed: int
     ) -> dict[str, CoxBaseline]:
         training = examples(split.rows("train"))
-        return fit_cox_baselines(model, training.X, training.y)
+        baselines = fit_cox_baselines(model, training.X, training.y)
+        if isinstance(model, BagDBN):
+            bags, regressors = model.bags(training.X), model.regressors(training.X)
+            baselines[ATTENTION_POOLING] = AttentionCox.of_outcomes(bags, regressors, training.y, training.groups, seed)
+        return baselines
 
     def validate(self, model: SurvivalModel, examples: Examples) -> dict[str, float]:
         return {"c_index": float(np.nan_to_num(model.score(examples.X, examples.y)))}
@@ -92,7 +108,10 @@ class Prognosis(Task[SurvivalModel, CoxBaseline]):
 
     def tabulate_baseline(self, baseline: CoxBaseline, model: SurvivalModel, X: ModelInputs) -> pd.DataFrame:
         regressors = model.regressors(X)
-        risk = baseline.risk(regressors)
+        if isinstance(baseline, AttentionCox):
+            risk = baseline.pooled_risk(cast(BagDBN, model).bags(X), regressors)
+        else:
+            risk = baseline.risk(regressors)
         survival = _at_times("survival_", self.horizons, baseline.survival(risk, self.horizons))
         table = pd.DataFrame({"risk": risk, **survival}, np.flatnonzero(regressors.usable))
         return table.reindex(range(len(X)))
@@ -100,7 +119,7 @@ class Prognosis(Task[SurvivalModel, CoxBaseline]):
     def with_verdicts(self, model: SurvivalModel, numbers: pd.DataFrame, of_baseline: bool) -> pd.DataFrame:
         return numbers.assign(risk_group=_risk_groups(model, numbers["risk"].to_numpy()))
 
-    def read_tiles(self, model: SurvivalModel, slide: SlideLike, evidence: np.ndarray) -> TileReading:
+    def read_tiles(self, model: SurvivalModel, slide: Cases, evidence: np.ndarray) -> TileReading:
         risk = evidence[:, 0]
         values = expit(2 * risk / model.feature_spread_)
         names = np.where(risk > 0, "higher risk", "lower risk")
@@ -119,15 +138,33 @@ class Prognosis(Task[SurvivalModel, CoxBaseline]):
     def score(self, data: Dataset, levels: Levels, models: Sequence[SurvivalModel], seed: int) -> dict[str, Any]:
         facts, table, baselines = self.scored_cases(levels)
         covariates = None if data.covariates is None else data.covariates.loc[facts.index]
-        return score_survival(_with_folds(facts), table, baselines, covariates, self.horizons, seed)
+        scores = score_survival(_with_folds(facts), table, baselines, covariates, self.horizons, seed)
+        return scores | {"n_with_networks": sum(model.uses_networks_ for model in models)}
 
     def scored_cases(self, levels: Levels) -> Predicted:
         """Each patient counts once."""
         return levels.get("patients", levels["inputs"]).scored
 
     def score_alone(self, predicted: Predicted, seed: int) -> dict[str, Any]:
-        facts, table, _ = predicted
-        return score_survival(_with_folds(facts), table, {}, None, self.horizons, seed)["test"]
+        return self.score_pair(predicted._replace(baselines={}), seed)["test"]
+
+    def score_pair(self, predicted: Predicted, seed: int) -> dict[str, Any]:
+        facts, table, baselines = predicted
+        return score_survival(_with_folds(facts), table, baselines, None, self.horizons, seed, with_fits=False)
+
+    def loss(self, facts: pd.DataFrame, table: pd.DataFrame) -> float:
+        concordance = Concordance(
+            facts["time"].to_numpy(float), facts["event"].to_numpy(bool), table["risk"].to_numpy()
+        )
+        with np.errstate(invalid="ignore"):
+            return 1 - float(concordance(np.ones((len(facts), 1)))[0])
+
+    def read_targets(self, rows: pd.DataFrame) -> pd.DataFrame:
+        return rows[["time", "event"]].astype(float).astype({"event": int})
+
+    def read_results(self, rows: pd.DataFrame) -> pd.DataFrame:
+        numbers = rows[["risk", *(f"survival_{horizon:g}" for horizon in self.horizons)]].astype(float)
+        return rows[["status", "risk_group"]].join(numbers)
 
     def _table(self, model: SurvivalModel, forecast: Forecast) -> pd.DataFrame:
         at_horizons, curves = np.split(forecast.survival, [len(self.horizons)], axis=1)
