@@ -64,8 +64,11 @@ def fifth_glass(pixels):
     return painted
 
 
-def field_of_view(factor, pool):
+def field_of_view(factor, pixels, pool):
     across, side = int(np.ceil(factor)), round(224 * factor)
+    if factor < 1:
+        start = (224 - side) // 2
+        return pixels[start : start + side, start : start + side]
     rows = [np.hstack([pool[index] for index in row]) for row in rng.integers(len(pool), size=(across, across))]
     return np.vstack(rows)[:side, :side]
 
@@ -117,8 +120,9 @@ for name, shift in SHIFTS.items():
     report(name, [shift(pixels) for pixels in images[::every]], labels[::every])
 pools = {label: images[labels == label] for label in set(labels)}
 for factor in (1 / 3, 0.5, 0.7, 1.5, 2, 3, 6):
-    fields = [field_of_view(factor, pools[label]) for label in labels[:: 2 * every]]
-    report(f"{factor:.2g} times the field of view", fields, labels[:: 2 * every])
+    step = every if factor < 1 else 2 * every
+    fields = [field_of_view(factor, *each) for each in zip(images[::step], map(pools.get, labels[::step]), strict=True)]
+    report(f"{factor:.2g} times the field of view", fields, labels[::step])
 for (source, organ), others in pd.read_csv(data / "other-labs" / "images.csv").groupby(["source", "organ"]):
     foreign = [read_image(data / "other-labs" / path) for path in others["path"]]
     known = others["label"] if organ == "lung" else None

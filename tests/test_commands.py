@@ -46,6 +46,7 @@ def test_a_run_folder_is_complete_and_consistent(run):
     metrics, table, report = metrics_of(run), pd.read_csv(run / "predictions.csv"), (run / "report.html").read_text()
     assert {path.stem for path in (run / "figures").glob("*.svg")} == {
         "roc",
+        "decision_curves",
         "confusion",
         "calibration",
         "filters",

@@ -46,6 +46,9 @@ class ConvOfRows(ConvDBNClassifier):
     def examine(self, X):
         return super().examine(images(X))
 
+    def transform(self, X):
+        return super().transform(images(X))
+
 
 class TilesOfRows(TileDBN):
     def fit(self, X, y):
@@ -58,6 +61,9 @@ class TilesOfRows(TileDBN):
     @available_if(is_classifier)
     def examine(self, X):
         return super().examine(images(X))
+
+    def transform(self, X):
+        return super().transform(images(X))
 
     def score(self, X, y):
         return super().score(X, y if is_classifier(self) else outcomes(y))

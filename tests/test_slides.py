@@ -190,7 +190,8 @@ def test_the_heat_lies_on_the_marked_tile_at_any_stride(overlap, cli, tile_model
     heat = read_heat(tmp_path / "a.heatmap.geojson")
     assert heat[1536, 1024] > max(value for (x, y), value in heat.items() if x <= 1280 or y <= 768)
     overlay = np.asarray(Image.open(tmp_path / "a.overlay.png"), int)
-    y, x = np.nonzero(overlay[:, :, 1] - overlay[:, :, 2] > 100)
+    yellowness = overlay[:, :, 1] - overlay[:, :, 2]
+    y, x = np.nonzero(yellowness > 0.6 * yellowness.max())
     np.testing.assert_allclose(np.median([x, y], axis=1) * 2000 / overlay.shape[1], [1664, 1152], atol=80)
     assert (tmp_path / "a.top1.png").exists()
     assert (tmp_path / "a.heatmap.png").exists()

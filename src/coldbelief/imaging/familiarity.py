@@ -29,6 +29,9 @@ _MOST_VIEWS, _VIEWS_AN_IMAGE, _COLOUR_IMAGES = 7200, 8, 384
 _WIDEST_ZOOM, _OTHER_SCALE = 0.8, 0.3
 # An image whose colours are foreign is likelier to be from elsewhere, so its texture must be that much nearer.
 _FOREIGN_TOLERANCE = 0.9
+_GLASS_TOLERANCE = 2.0
+# In smaller images, the estimate of the scale is too noisy to decline any by.
+_LEAST_SIDE_FOR_SCALE = 64
 
 
 class Cause(IntFlag):
@@ -116,7 +119,8 @@ class Familiarity:
         fitted = replace(self, colours=self._colours_of(images, held), zoom_weights=zoom_weights)
         views = survey_views("Learning what is familiar", [None] * n_views) | {"features": features}
         training, held_out = fitted.descriptions(views), fitted.descriptions(held)
-        if "scale" in held_out:
+        training.pop("scale", None)
+        if self.stained and min(images[0].shape[:2]) >= _LEAST_SIDE_FOR_SCALE:
             training["scale"] = held_out["scale"]  # for the same reason, the usual scale is that of unchanged images
         laboratory = Laboratory.validated(training, held_out, n_held_cases)
         return replace(fitted, laboratories=Laboratories([laboratory]))
@@ -148,6 +152,9 @@ class Familiarity:
     def _place(self, found: Arrays) -> tuple[Placement, np.ndarray]:
         has_home_colours = self.colours.contains(found["colours"]) if self.colours else np.array(True)
         tolerances = {"texture": np.where(has_home_colours, 1.0, _FOREIGN_TOLERANCE)}
+        if self.zoom_weights is not None:
+            # The filters see the edge of glass, which the check of texture leaves out and can judge alone.
+            tolerances["signature"] = 1 + _GLASS_TOLERANCE * (1 - found["tissue"])
         placement = self.laboratories.place(self.descriptions(found), tolerances)
         of_colour = np.where(has_home_colours, 0, Cause.STAIN if self.stained else Cause.GREY_LEVELS)
         causes = np.where(placement.is_familiar, 0, self._cause_in_structure(found) | of_colour)

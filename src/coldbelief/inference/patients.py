@@ -19,7 +19,7 @@ def pool_rows(
 
     A table without a ``status`` is a baseline's.
     """
-    numbers = table.select_dtypes("number")
+    numbers = table.filter(task.blank_table(model).select_dtypes("number").columns.tolist())
     values = numbers.to_numpy(float)
     of_baseline = "status" not in table
     if of_baseline:
