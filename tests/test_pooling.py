@@ -1,5 +1,7 @@
 """One rule pools tiles into slides, and fields or slides into patients. Only a whole name means "nothing found"."""
 
+from dataclasses import replace
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -12,9 +14,11 @@ from slide_files import BENIGN, GLASS, MPP, TILE, TUMOUR, layout, mosaic, tile_o
 from coldbelief import ConvDBNClassifier, load
 from coldbelief.data.slides import Slide
 from coldbelief.errors import InputError
+from coldbelief.inference.patients import pool_rows
 from coldbelief.labels import background_class, positive_class
 from coldbelief.learning.pooling import PoolingRule, alarm_levels
 from coldbelief.status import NOTHING_TO_READ
+from coldbelief.tasks.diagnosis import Diagnosis
 
 CLASSES = np.array(["adenocarcinoma", "benign", "squamous"])
 ADENO, CLEAR, SQUAMOUS = np.eye(3) * 0.997 + 0.001
@@ -154,3 +158,14 @@ def test_a_strip_of_tumour_beside_glass_decides_a_slide(field_model, rng, tmp_pa
 def test_one_positive_slide_decides_a_patient_with_many(field_model, rng, tmp_path):
     slides = [Slide(write_slide(tmp_path / f"{n}.tif", mosaic(layout(4 * (n == 0), rng), rng))) for n in range(9)]
     assert load(field_model).predict([slides, slides[1:]]).tolist() == ["tumour, not otherwise specified", "benign"]
+
+
+def test_a_slide_beside_fields_does_not_pass_the_margin_twice(field_model):
+    model = load(field_model)
+    table = Diagnosis().blank_table(model).reindex(range(3)).assign(status="ok", reason="")
+    table.iloc[:, 2:4] = [[0.05, 0.95], [0.999, 0.001], [0.999, 0.001]]
+    rule = replace(model.pooling_rule_, margin=4.0)
+    calls = [
+        pool_rows(table, [np.arange(3)], model, Diagnosis(), rule, slides)["prediction"][0] for slides in ((), {0})
+    ]
+    assert calls == ["benign", "tumour, not otherwise specified"]

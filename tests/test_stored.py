@@ -51,3 +51,12 @@ def test_a_stored_run_folder_predicts_and_evaluates(name, data, options, cli, tm
     assert list(predicted["status"]) == list(stored["status"])
     known = predicted["status"] == "ok"
     np.testing.assert_allclose(predicted[list(results)][known], results[known], atol=1e-3)
+
+
+def test_a_stored_run_folder_of_format_2_predicts_and_evaluates(cli, tmp_path):
+    run = RUNS.with_name("format2-runs") / "stained"
+    cli("evaluate", run, RUNS / "images.npz", "--out", tmp_path)
+    stored, evaluated = (pd.read_csv(folder / "predictions.csv") for folder in (run, tmp_path))
+    np.testing.assert_allclose(evaluated.filter(like="p_"), stored.filter(like="p_"), atol=1e-3)
+    assert list(evaluated["status"]) == list(stored["status"])
+    assert list(evaluated["split"] == "test") == list(stored["split"] == "test")

@@ -1,6 +1,7 @@
 """Pooling the rows of several inputs into one row for their patient or nodule."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -13,11 +14,17 @@ from coldbelief.tasks.task import with_status
 
 
 def pool_rows(
-    table: pd.DataFrame, members: Sequence[np.ndarray], model: Predictor, task: Task, rule: PoolingRule
+    table: pd.DataFrame,
+    members: Sequence[np.ndarray],
+    model: Predictor,
+    task: Task,
+    rule: PoolingRule,
+    slides: Collection[int] = (),
 ) -> pd.DataFrame:
     """Pool each set of rows by the rule. One unreadable row spoils its set.
 
-    A table without a ``status`` is a baseline's.
+    ``slides`` are the positions of rows that have already passed the rule's margin. A table without a ``status``
+    is a baseline's.
     """
     numbers = table.filter(task.blank_table(model).select_dtypes("number").columns.tolist())
     values = numbers.to_numpy(float)
@@ -26,7 +33,9 @@ def pool_rows(
         reasons = np.where(np.isnan(values).all(axis=1), NOTHING_TO_READ, "")
     else:
         reasons = table["reason"].fillna("").to_numpy(object)
-    pooled_values, pooled_reasons = zip(*(rule.pool(values[rows], reasons[rows]) for rows in members), strict=True)
+    rules = (replace(rule, margin=0.0) if any(row in slides for row in rows) else rule for rows in members)
+    results = (own.pool(values[rows], reasons[rows]) for own, rows in zip(rules, members, strict=True))
+    pooled_values, pooled_reasons = zip(*results, strict=True)
     pooled = task.with_verdicts(model, pd.DataFrame(np.array(pooled_values), columns=numbers.columns), of_baseline)
     if not of_baseline:
         pooled = with_status(pooled, np.array(pooled_reasons, object))

@@ -1,6 +1,6 @@
 """Running a model over inputs and over patients, so that an interrupted command repeats nothing."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from operator import methodcaller
@@ -49,13 +49,18 @@ class Prediction:
         return self.task.tabulate(self.model, X) if len(X) else self.task.blank_table(self.model)
 
     def patients(
-        self, table: pd.DataFrame, members: Sequence[np.ndarray], whole: Iterable[Whole], rule: PoolingRule
+        self,
+        table: pd.DataFrame,
+        members: Sequence[np.ndarray],
+        whole: Iterable[Whole],
+        rule: PoolingRule,
+        slides: Collection[int] = (),
     ) -> pd.DataFrame:
         """Return a row for each set of positions in the table of inputs.
 
         The model itself pools the tiles of the patients that are given ``whole``. The ``rule`` pools the rest.
         """
-        pooled = pool_rows(table, members, self.model, self.task, rule)
+        pooled = pool_rows(table, members, self.model, self.task, rule, slides)
         is_readable = (pooled["status"] != UNREADABLE).to_numpy()
         whole = [each for each in whole if is_readable[each.places].all()]
         if not whole:

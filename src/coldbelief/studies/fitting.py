@@ -17,6 +17,7 @@ from coldbelief.inference.patients import pool_rows
 from coldbelief.inference.predicting import Prediction, Whole
 from coldbelief.labels import spelling_key
 from coldbelief.learning.pooling import PoolingRule
+from coldbelief.sequences import holds_slides
 from coldbelief.studies.study import Study
 from coldbelief.tasks import Task
 from coldbelief.tasks.predicted import SCORED, Levels, Predicted
@@ -47,6 +48,7 @@ class Fitted:
         table = _in_order([(positions, prediction.tabulate(X)) for positions, X in parts])
         # No baseline takes both fields and slides.
         baselines = self._tabulate_baselines(task, parts[0][1]) if len(parts) == 1 else {}
+        slides = {row for positions, X in parts if holds_slides(X) for row in positions.tolist()}
         levels = {"inputs": Predicted(facts, table, baselines)}
         for level, keys in _levels(data).items():
             members = list(facts.reset_index(drop=True).groupby(keys, sort=False).indices.values())
@@ -61,9 +63,8 @@ class Fitted:
             else:
                 whole = []
                 others = {name: pool_rows(own, members, self.model, task, rule) for name, own in baselines.items()}
-            levels[level] = Predicted(
-                _pool_facts(facts, members), prediction.patients(table, members, whole, rule), others
-            )
+            pooled = prediction.patients(table, members, whole, rule, slides)
+            levels[level] = Predicted(_pool_facts(facts, members), pooled, others)
         return levels
 
     def knows_names(self, groups: pd.Series) -> np.ndarray:

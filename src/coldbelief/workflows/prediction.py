@@ -3,7 +3,7 @@
 import csv
 import io
 import json
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -124,6 +124,7 @@ def _predict_pictures(prediction: Prediction, plan: Plan, sources: Sequence[Path
         [entry.name for entry in entries],
         [entry.patient for entry in entries],
         lambda positions: plan.together([entries[position] for position in positions]),
+        {position for position, entry in enumerate(entries) if entry.is_slide},
     )
     if any(entry.scan for entry in entries):
         tables[".nodules"] = _nodules(entries, outcomes)
@@ -142,10 +143,12 @@ def _tables(
     names: list[str],
     patients: list[str],
     together: Callable[[np.ndarray], Cases | None],
+    slides: Collection[int] = (),
 ) -> Tables:
     """Name the rows of the inputs, and add a table of the patients that have names.
 
-    ``together`` gives some of the inputs as one case, if the model pools their tiles.
+    ``together`` gives some of the inputs as one case, if the model pools their tiles. ``slides`` are the positions
+    of those that are slides.
     """
     tables = {"": _named("path", names, table)}
     groups = pd.Series(patients, dtype=object)
@@ -153,9 +156,8 @@ def _tables(
     if members:
         cases = (together(positions) if len(positions) > 1 else None for positions in members.values())
         whole = [Whole([place], case) for place, case in enumerate(cases) if case]
-        pooled = prediction.patients(
-            table, list(members.values()), whole, prediction.task.pooling_rule(prediction.model)
-        )
+        rule = prediction.task.pooling_rule(prediction.model)
+        pooled = prediction.patients(table, list(members.values()), whole, rule, slides)
         tables[".patients"] = _named("group", list(members), pooled)
     return tables
 
