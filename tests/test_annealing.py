@@ -164,6 +164,7 @@ def test_tied_chains_get_a_fair_coin(rng):
 
 
 @given(spread=st.floats(0.01, 300), seed=st.integers(0, 99), name=st.sampled_from(list(specs.SPECS)))
+@pytest.mark.slow
 def test_programs_keep_the_energies_and_stay_in_range_under_any_gauge(spread, seed, name):
     rng, device, problem = (
         np.random.default_rng(seed),
@@ -184,6 +185,7 @@ def test_programs_keep_the_energies_and_stay_in_range_under_any_gauge(spread, se
     assert np.ptp(energies(qubits, *physical) - layout.n_copies * scale * energies(logical, *problem)) < 1e-6
 
 
+@pytest.mark.slow
 def test_large_requests_are_split_with_scaling_off(rng):
     chip = Tampered()
     reads = Device(chip).read(BinaryRBM.blank(30, 30).ising(), 45_000, 0.3, 1.0, rng)
@@ -193,6 +195,7 @@ def test_large_requests_are_split_with_scaling_off(rng):
 
 
 @pytest.mark.parametrize(("name", "fewest"), [("dw2x", 1), ("advantage", 10), ("advantage2", 16)])
+@pytest.mark.slow
 def test_the_papers_layer_embeds_in_many_valid_copies(name, fewest):
     verify_embedding = pytest.importorskip("dwave.embedding").verify_embedding
     device = Device(SimulatedChip(name))
@@ -236,6 +239,7 @@ def test_embeddings_are_reused_and_rebuilt_if_damaged_or_stale(damage, tmp_path,
     assert len(searches) == 3
 
 
+@pytest.mark.slow
 def test_a_refusal_names_a_size_that_is_the_largest(rng):
     with pytest.raises(TooLargeError, match=r"simulated dw2x.*largest that fits has (\d+) fully") as refusal:
         RBM(100, visible="gaussian", sampler=Annealer("dw2x")).fit(rng.normal(size=(20, 3)))

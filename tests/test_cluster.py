@@ -46,6 +46,7 @@ def cluster(tmp_path):
             process.wait()
 
 
+@pytest.mark.slow
 def test_a_cluster_gives_the_serial_result_even_if_a_worker_is_killed(cli, cluster, tissue, tmp_path, monkeypatch):
     address, workers = cluster
     monkeypatch.chdir(tissue.parent)

@@ -120,6 +120,7 @@ def test_evaluate_scores_only_what_the_model_has_not_seen(run, cli, tissue, tmp_
     assert metrics_of(tmp_path)["baselines"] == metrics_of(run)["baselines"]
 
 
+@pytest.mark.slow
 def test_crossval_predicts_each_row_once_a_repeat_with_any_number_of_jobs(cli, tissue, tmp_path):
     for n_jobs in (1, 2):
         cli(
@@ -186,6 +187,7 @@ def test_an_interrupted_evaluation_scores_no_image_twice(run, cli, tissue, tmp_p
     pd.testing.assert_frame_equal(again, first)
 
 
+@pytest.mark.slow
 def test_a_full_disk_is_reported_and_the_same_command_finishes(run, cli, tissue, tmp_path, monkeypatch):
     def full(path, content):
         raise OSError(28, "No space left on device", str(path))
@@ -241,6 +243,7 @@ def test_a_feature_table_trains_a_dense_stack_that_finds_its_columns_by_name(cli
 
 
 @pytest.mark.parametrize("kind", ["features", "images"])
+@pytest.mark.slow
 def test_compare_always_has_both_controls_and_ends_in_a_verdict(kind, cli, iris, tissue, tmp_path):
     options = (
         "--samplers",
@@ -389,6 +392,7 @@ def test_predicting_imports_no_kernel_chip_or_report_library(run, tissue, tmp_pa
     assert not re.findall(r"\| +(numba|triton|dimod|networkx|matplotlib|lifelines|bs4|sympy)\n", imported)
 
 
+@pytest.mark.slow
 def test_classifiers_train_and_predict_on_a_gpu_and_load_without_one(gpu, cli, tissue, iris, tmp_path, monkeypatch):
     for name, data in {"images": tissue, "features": iris}.items():
         cli("train", data, "--out", tmp_path / name, *CLASSICAL, "--epochs", 1)

@@ -309,6 +309,7 @@ def test_hits_score_alike_as_candidates_and_in_every_form(tmp_path, body, few_se
     assert given["row"][0] == 0
 
 
+@pytest.mark.slow
 def test_a_trained_network_finds_a_nodule_in_another_scan(body, rng, few_seeds):
     nodules = np.repeat([FREE, ON_WALL], 20, axis=0) + rng.uniform(-1.5, 1.5, (40, 3))
     others = np.c_[rng.uniform((-120, -80), (120, 80), (120, 2)), np.full(120, -15)]

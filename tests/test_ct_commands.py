@@ -137,6 +137,7 @@ def brief(few_seeds, monkeypatch):
     monkeypatch.setattr("coldbelief.imaging.familiarity._MOST_VIEWS", 400)
 
 
+@pytest.mark.slow
 def test_annotated_scans_train_a_detector_that_is_scored_on_new_scans(annotated, brief, cli, tmp_path):
     run = tmp_path / "run"
     assert "false hits a scan" in cli("train", annotated, "--out", run, "--spacing", 1.2, *QUICK)
@@ -163,6 +164,7 @@ def test_annotated_scans_train_a_detector_that_is_scored_on_new_scans(annotated,
     cli("predict", run, annotated.with_name("s5.mha"), "--out", found)
 
 
+@pytest.mark.slow
 def test_crossval_scores_every_annotated_scan_once(annotated, brief, cli, tmp_path):
     cli("crossval", annotated, "--folds", 2, "--out", tmp_path, "--spacing", 1.2, *QUICK[:-1], 4)
     scores, scans = (

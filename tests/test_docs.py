@@ -19,6 +19,7 @@ def test_examples_run(page, tmp_path, monkeypatch):
     exec(compile(EXAMPLES[page], page, "exec"), {"__name__": "example"})
 
 
+@pytest.mark.slow
 def test_shell_examples_run(cli, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     blocks = [block for page in PAGES for block in re.findall(r"```sh\n(.*?)```", page.read_text(), re.DOTALL)]

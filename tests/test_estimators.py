@@ -35,6 +35,7 @@ def small_conv(**settings):
 
 
 @pytest.mark.parametrize(("size", "channels"), [(6, 3), (28, 1), (500, 3)])
+@pytest.mark.slow
 def test_images_of_any_size_are_learned(size, channels):
     model = small_conv().fit(*textures(24 if size > 100 else 120, size, channels))
     assert model.score(*textures(20, size, channels, seed=1)) >= 0.85

@@ -207,6 +207,7 @@ def test_a_survival_model_declines_an_age_in_days_and_adapts_to_a_higher_hazard(
     assert table["survival_200"].mean() == pytest.approx((new["days"] > 200).mean(), abs=0.08)
 
 
+@pytest.mark.slow
 def test_real_ct_patches_in_another_window_are_declined(shared_data):
     with np.load(shared_data / "luna16" / "patches.npz") as archive:
         patches, labels = archive["images"][::4], archive["label"][::4]

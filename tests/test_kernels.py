@@ -160,6 +160,7 @@ print([hashlib.sha256(np.ascontiguousarray(result)).hexdigest()[:12] for result 
 """
 
 
+@pytest.mark.slow
 def test_one_seed_gives_one_result_in_any_process_with_any_threads():
     def run(threads):
         names = "NUMBA_NUM_THREADS", "OMP_NUM_THREADS", "PYTHONHASHSEED"

@@ -242,6 +242,7 @@ def only_starts(axes):
     return [axis._replace(decades=(0,)) for axis in axes]
 
 
+@pytest.mark.slow
 def test_reproduce_judges_every_claim_and_says_what_it_reduced(mnist, cli, monkeypatch, tmp_path):
     monkeypatch.setitem(scales.SCALES, "quick", scales.Scale(60, 16, (0, 20, 50), 20, 4, 0, 3, 1, 2, True, False))
     monkeypatch.setattr(experiments, "search", lambda axes, trial, runner: search(only_starts(axes), trial, runner, ()))

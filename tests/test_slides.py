@@ -68,6 +68,7 @@ def read_heat(path):
     }
 
 
+@pytest.mark.slow
 def test_patients_labels_alone_find_a_small_tumour(cli, cohort, slide_run, tmp_path):
     metrics, table = json.loads((slide_run / "metrics.json").read_text()), pd.read_csv(slide_run / "predictions.csv")
     assert metrics["patients"]["test"]["auc"] == 1
@@ -84,6 +85,7 @@ def test_patients_labels_alone_find_a_small_tumour(cli, cohort, slide_run, tmp_p
     assert np.mean(hits) > 0.85
 
 
+@pytest.mark.slow
 def test_slides_without_labels_join_pretraining(cli, cohort, tmp_path, monkeypatch):
     opened, counts, fit = set(), [], DBNClassifier.fit
     sampled = "coldbelief.estimators.tiles.sampling.open_tiles"
@@ -113,6 +115,7 @@ def test_features_are_cached_by_content_and_a_damaged_entry_is_made_again(cohort
     assert model.predict_proba([Slide(renamed)])[0, 1] < expected[0, 1]
 
 
+@pytest.mark.slow
 def test_survival_from_slides_counts_each_patient_once(cli, cohort, tmp_path):
     outcome = ["--time", "days", "--event", "dead"]
     cli("train", cohort[0], "--out", tmp_path / "run", *outcome, "--covariates", "age", *QUICK, "--epochs", 6)
@@ -131,6 +134,7 @@ def test_survival_from_slides_counts_each_patient_once(cli, cohort, tmp_path):
     assert "covariates" in cli("predict", tmp_path / "run", slide, "--out", tmp_path / "out.csv", status=2)
 
 
+@pytest.mark.slow
 def test_survival_from_slides_ranks_every_large_tumour_above_the_typical_benign_patient(rng, tmp_path):
     has_tumour = np.arange(28) % 2
     slides = [
