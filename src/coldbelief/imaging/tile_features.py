@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 import torch
@@ -201,18 +201,26 @@ class Verdicts(NamedTuple):
     reason: np.ndarray
     reason_if_cleared: np.ndarray
 
+    @classmethod
+    def blank(cls, n_cases: int) -> Self:
+        """Start with cases that have no tissue."""
+        return cls(np.zeros(n_cases, int), *np.full((2, n_cases), NOTHING_TO_READ, object))
+
+    def record(self, case: int, laboratory: np.ndarray, reasons: np.ndarray, areas: np.ndarray) -> None:
+        """Judge a case by its tiles. It belongs to the laboratory that most of them do."""
+        self.laboratory[case] = np.bincount(laboratory).argmax()
+        self.reason[case] = overall_reason(reasons, areas)
+        self.reason_if_cleared[case] = overall_reason(reasons, areas, is_cleared=True)
+
 
 def judge_entries(familiarity: Familiarity, entries: Sequence[Path]) -> Verdicts:
-    """Judge each entry by an even sample of its tiles. It belongs to the laboratory that most of them do."""
-    verdicts = Verdicts(np.zeros(len(entries), int), *np.full((2, len(entries)), NOTHING_TO_READ, object))
+    """Judge each entry by an even sample of its tiles."""
+    verdicts = Verdicts.blank(len(entries))
     with reproducible_threads():
         for case, records in enumerate(map(read_entry, entries)):
             if len(sample := records[:: len(records) // _CHECKED_TILES + 1]):
                 laboratory, causes = judge_records(familiarity, sample)
-                reasons = reasons_for(causes)
-                verdicts.laboratory[case] = np.bincount(laboratory).argmax()
-                verdicts.reason[case] = overall_reason(reasons, sample["tissue"])
-                verdicts.reason_if_cleared[case] = overall_reason(reasons, sample["tissue"], is_cleared=True)
+                verdicts.record(case, laboratory, reasons_for(causes), sample["tissue"])
     return verdicts
 
 

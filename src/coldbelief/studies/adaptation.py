@@ -7,8 +7,7 @@ import numpy as np
 
 from coldbelief.data.dataset import Dataset
 from coldbelief.data.splits import adaptation_split
-from coldbelief.labels import spelling_key
-from coldbelief.studies.fitting import Fitted, hash_names
+from coldbelief.studies.fitting import Fitted, hashes_of
 from coldbelief.studies.holdout import seen_by, study_of_trained
 from coldbelief.studies.results import Result, assemble, describe_study, tables_of
 from coldbelief.studies.study import Study
@@ -54,10 +53,10 @@ def _adapted(study: Study, original: Fitted, is_labelled: np.ndarray, is_unlabel
     examples = examples._replace(groups=np.r_[examples.groups, data.rows["group"][is_unlabelled].to_numpy(str)])
     model = study.task.adapt(original.model, examples, unlabelled)
     is_used = is_labelled | is_unlabelled
-    groups = data.rows["group"][is_used].unique() if data.grouped_by else []
     fingerprints = original.fingerprints
     if inputs.fingerprints is not None:
         fingerprints = np.concatenate([*([] if fingerprints is None else [fingerprints]), inputs.fingerprints[is_used]])
-    seen = np.r_[original.seen.astype(np.int64), inputs.digests[is_used & inputs.recognisable]]
-    seen_groups = np.r_[original.seen_groups.astype(np.int64), hash_names(map(spelling_key, groups))]
+    new_inputs, new_groups = hashes_of(study, is_used)
+    seen = np.r_[original.seen.astype(np.int64), new_inputs]
+    seen_groups = np.r_[original.seen_groups.astype(np.int64), new_groups]
     return Fitted(model, {}, seen, seen_groups, original.options, fingerprints)

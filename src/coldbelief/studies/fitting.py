@@ -104,14 +104,19 @@ def hash_names(names: Iterable[str]) -> np.ndarray:
     return np.frombuffer(b"".join(digests), np.int64)
 
 
+def hashes_of(study: Study, is_used: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return the hashes of some inputs and of their groups' names, as `Fitted` records them."""
+    data, inputs = study.data, study.inputs
+    groups = data.rows["group"][is_used].unique() if data.grouped_by else []
+    return inputs.digests[is_used & inputs.recognisable], hash_names(map(spelling_key, groups))
+
+
 def fit_split(study: Study, split: Split, seed: int, checkpoint: Path | None) -> Fitted:
     """Fit the study's model and its baselines on the rows that are not for testing."""
-    data, inputs = study.data, study.inputs
     model = study.estimator(seed)
     study.fit(model, split, checkpoint)
-    baselines = study.task.fit_baselines(model, data, split, study.examples, seed)
-    seen = inputs.digests[split.used & inputs.recognisable]
-    seen_groups = hash_names(map(spelling_key, data.rows["group"][split.used].unique() if data.grouped_by else []))
+    baselines = study.task.fit_baselines(model, study.data, split, study.examples, seed)
+    seen, seen_groups = hashes_of(study, split.used)
     return Fitted(model, baselines, seen, seen_groups, study.task.stored_options())
 
 

@@ -26,7 +26,7 @@ from coldbelief.learning.batches import evenly_spaced
 from coldbelief.learning.calibration import calibrate
 from coldbelief.learning.checkpoint import Tensors, nest, unnest
 from coldbelief.learning.familiarity.laboratories import Descriptions, Laboratories, Laboratory
-from coldbelief.learning.pooling import PoolingRule, overall_reason
+from coldbelief.learning.pooling import PoolingRule
 from coldbelief.learning.rows import CHUNK, ArrayRows
 from coldbelief.learning.threads import reproducible_threads
 from coldbelief.needs import Needs
@@ -188,14 +188,12 @@ class BagDBN(TileModel):
 
     def _read(self, cases: Cases) -> tuple[Bags, np.ndarray, Verdicts]:
         bags = self.bags(cases)
-        verdicts = Verdicts(np.zeros(len(bags), int), *np.full((2, len(bags)), "", object))
+        verdicts = Verdicts.blank(len(bags))
         with reproducible_threads():
             for case in range(len(bags)):
                 placement = self.laboratories_.place(_described(_some_tiles(bags, case, _CHECKED_TILES)))
-                reasons, areas = np.where(placement.is_familiar, "", _UNFAMILIAR), np.ones(len(placement.laboratory))
-                verdicts.laboratory[case] = np.bincount(placement.laboratory).argmax()
-                verdicts.reason[case] = overall_reason(reasons, areas)
-                verdicts.reason_if_cleared[case] = overall_reason(reasons, areas, is_cleared=True)
+                reasons = np.where(placement.is_familiar, "", _UNFAMILIAR)
+                verdicts.record(case, placement.laboratory, reasons, np.ones(len(reasons)))
         return bags, np.ones(len(bags), bool), verdicts
 
     def _export(self) -> tuple[Tensors, dict[str, Any]]:
